@@ -1,0 +1,79 @@
+"""What this platform can do. No other module asks which platform it runs on."""
+
+import errno
+import os
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from par_host.errors import ParError
+
+Capability = Literal["processes", "process_groups"]
+
+_available: dict[Capability, bool] = {
+    "processes": sys.platform not in ("emscripten", "wasi", "ios", "android"),
+    "process_groups": hasattr(os, "killpg"),
+}
+
+
+def has(capability: Capability) -> bool:
+    return _available[capability]
+
+
+def require(capability: Capability, feature: str) -> None:
+    """Raise `unsupported`, naming the feature, where the platform lacks the capability."""
+    if not has(capability):
+        raise ParError(
+            f"{feature} needs the capability {capability!r}, which this platform lacks.",
+            category="unsupported",
+            remedy="Run it on Linux or macOS, or take it out of the composition.",
+        )
+
+
+@contextmanager
+def override(capability: Capability, available: bool) -> Iterator[None]:
+    """For tests: pretend to be another platform."""
+    before, _available[capability] = _available[capability], available
+    try:
+        yield
+    finally:
+        _available[capability] = before
+
+
+def lock_byte(descriptor: int, offset: int) -> bool:
+    """Try to lock one byte of an open file against other processes, until unlocked or this process dies.
+
+    Outside Linux and Windows the lock belongs to the process, and closing any descriptor of the file drops it.
+    So open a lock file once per process.
+    """
+    try:
+        _set_lock(descriptor, offset, locked=True)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        raise
+    return True
+
+
+def unlock_byte(descriptor: int, offset: int) -> None:
+    _set_lock(descriptor, offset, locked=False)
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _set_lock(descriptor: int, offset: int, *, locked: bool) -> None:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _set_lock(descriptor: int, offset: int, *, locked: bool) -> None:
+        if sys.platform == "linux":
+            span = struct.pack("hhqqi4x", fcntl.F_WRLCK if locked else fcntl.F_UNLCK, os.SEEK_SET, offset, 1, 0)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, span)
+        else:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset)

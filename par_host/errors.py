@@ -1,0 +1,96 @@
+"""The one exception type of the public API."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+ErrorCategory = Literal[
+    "timeout",
+    "invalid_input",
+    "external_failure",
+    "rate_limited",
+    "permission_denied",
+    "internal",
+    "unsupported",
+    "cancelled",
+]
+
+
+class ParError(Exception):
+    """A failure with its cause (`message`) and what to do about it (`remedy`).
+
+    `category` is a closed set; `code` is finer and open. `details` holds JSON facts such as a provider's
+    `request_id`, or `retry_after` in seconds.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        category: ErrorCategory = "invalid_input",
+        code: str | None = None,
+        remedy: str = "",
+        retryable: bool = False,
+        details: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.category = category
+        self.code = code or category
+        self.remedy = remedy
+        self.retryable = retryable
+        self.details = details or {}
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}".rstrip()
+
+    @staticmethod
+    def wrap(error: Exception, culprit: str, *, code: str | None = None) -> "ParError":
+        """Turn an exception from foreign code into a `ParError`. One that already is passes unchanged."""
+        if isinstance(error, ParError):
+            return error
+        wrapped = ParError(
+            f"{culprit} raised {type(error).__name__}: {str(error).rstrip('.')}.", category="internal", code=code
+        )
+        wrapped.__cause__ = error
+        return wrapped
+
+    @staticmethod
+    def unknown(kind: str, name: str, known: Iterable[str], remedy: str = "") -> "ParError":
+        """The error for a name that nothing answers to, with the nearest one. Its code is `unknown_<kind>`."""
+        advice = f"{suggest(name, known)} {remedy}".strip()
+        return ParError(f"There is no {kind} named {name!r}.", code=f"unknown_{kind}", remedy=advice)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing wrong with a composition."""
+
+    file: str
+    key: str
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}: {self.key}" if self.key else self.file
+        return f"{place}: {self.cause} {self.remedy}".rstrip()
+
+
+class CompositionError(ParError):
+    """Every fault of a composition, found before anything starts."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        count = "1 fault" if len(faults) == 1 else f"{len(faults)} faults"
+        listing = "".join(f"\n  - {fault}" for fault in faults)
+        super().__init__(f"The composition has {count}:{listing}", code="invalid_composition")
+        self.faults = tuple(faults)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists some."""
+    from difflib import get_close_matches
+
+    names = sorted(known)
+    if nearest := get_close_matches(name[:200], names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Known: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}." if names else ""

@@ -1,0 +1,1 @@
+"""Composition, discovery, lifecycle and hooks. Private: import from `par_host`."""

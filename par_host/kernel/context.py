@@ -1,0 +1,142 @@
+"""`Context`: all that a plugin can reach, and the owner of what it registers."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from pydantic import BaseModel, ValidationError
+
+from par_host.errors import ParError
+from par_host.kernel import config
+from par_host.kernel.hooks import HookRegistry, Hooks
+from par_host.kernel.mounts import Mount
+from par_host.kernel.plugin import missing_members
+from par_host.services import PROTOCOLS, Services
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+Callback = TypeVar("Callback", bound=Callable[[], Any])
+
+
+class ServiceAccess(Services):
+    """Services by attribute, by name or by Protocol."""
+
+    _mounts: list[Mount]
+
+    def _lookup(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def _reachable(self) -> Mapping[str, object]:
+        raise NotImplementedError
+
+    @overload
+    def get(self, service: str) -> Any: ...
+
+    @overload
+    def get(self, service: Callable[..., T]) -> T: ...  # not type[T], which a type checker refuses a Protocol for
+
+    def get(self, service: Any) -> Any:
+        """A service, by its name or its Protocol."""
+        if isinstance(service, str):
+            return self._lookup(service)
+        declared = {**PROTOCOLS, **{m.provides: m.plugin.protocol for m in self._mounts if m.plugin and m.provides}}
+        names = [name for name in declared if service in (declared[name], PROTOCOLS.get(name))]
+        reachable = self._reachable()
+        names = names or [n for n, found in reachable.items() if found and not missing_members(found, service)]
+        if len(names) == 1:
+            return self._lookup(names[0])
+        if not names and None in reachable.values():
+            return None  # an optional service that is not mounted
+        raise ParError(
+            f"{'Several services' if names else 'No service'} within reach can serve as {service.__name__}.",
+            code="unknown_service",
+            remedy="Mount its plugin, name it in @plugin(requires=[...]), and if need be get it by that name.",
+        )
+
+    if not TYPE_CHECKING:  # so that a type checker still catches a misspelt attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in PROTOCOLS or (name[0] != "_" and any(mount.provides == name for mount in self._mounts)):
+                return self._lookup(name)
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+
+class Context(ServiceAccess):
+    """A plugin's view of the host: its declared services, its hooks, and the moments of its life."""
+
+    def __init__(
+        self, mount: Mount, mounts: list[Mount], root: Path, hooks: HookRegistry, services: dict[str, Any]
+    ) -> None:
+        self.name = mount.name
+        """The mount's key, by which `options` address it."""
+        self.root = root
+        """The folder of the composition file."""
+        self.entries = mount.entries
+        """For a plugin that declares `entries`: its service's tables, validated, by name."""
+        self.hooks = Hooks(hooks, self, mounts.index(mount))
+        self._mount, self._mounts = mount, mounts
+        self._services = services
+        self._views: dict[str, Any] = {}
+        self._ready: list[Callable[[], Any]] = []
+        self._drain: list[Callable[[], Any]] = []
+        self._stop: list[Callable[[], Any]] = []
+
+    def on_ready(self, callback: Callback) -> Callback:
+        """Call this once every plugin is up. Background work begins here."""
+        self._ready.append(callback)
+        return callback
+
+    def on_drain(self, callback: Callback) -> Callback:
+        """Call this before any plugin stops: admit no more work, and await what is running."""
+        self._drain.append(callback)
+        return callback
+
+    def on_stop(self, callback: Callback) -> Callback:
+        """Call this after the plugin's teardown, or its failed start. The last one added runs first."""
+        self._stop.append(callback)
+        return callback
+
+    def options(self, options: Mapping[str, Any], base: M) -> M:
+        """The plugin's config with what a run's `options` say to this mount laid over it."""
+        given = options.get(self.name)
+        return _overlaid(self.name, base, given) if isinstance(given, Mapping) else base
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Raise if a run's `options` set something that no mounted plugin takes. `false` is always allowed."""
+        for name, given in options.items():
+            mounts = [mount for mount in self._mounts if mount.name == name]
+            if not mounts and given is not False:
+                known = [mount.name for mount in self._mounts if mount.section == "plugins"]
+                raise ParError.unknown("plugin", name, known, "`options` are keyed by the name of a mounted plugin.")
+            if mounts and isinstance(given, Mapping) and (base := mounts[-1].config):
+                _overlaid(name, base, given)
+
+    def _lookup(self, name: str) -> Any:
+        if name not in self._views:
+            if name not in self._services:
+                raise ParError(
+                    f"The plugin {self.name!r} uses the service {name!r} without declaring it.",
+                    code="undeclared_service",
+                    remedy=f'Add it to the decorator: @plugin(requires=["{name}"]).',
+                )
+            service = self._services[name]
+            self._views[name] = service.bind(self) if hasattr(service, "bind") else service
+            if name in PROTOCOLS:
+                setattr(self, name, self._views[name])  # the next use is a plain attribute
+        return self._views[name]
+
+    def _reachable(self) -> Mapping[str, object]:
+        return self._services
+
+    def __repr__(self) -> str:
+        return str(self._mount)
+
+
+def _overlaid(name: str, base: M, given: Mapping[str, Any]) -> M:
+    fields = type(base).model_fields
+    kept = {fields[key].alias or key: getattr(base, key) for key in base.model_fields_set & fields.keys()}
+    try:
+        return config.validate(type(base), {**kept, **(base.model_extra or {}), **given})
+    except ValidationError as error:
+        faults = [f"{'.'.join((name, *key))}: {cause} {fix}" for key, cause, fix in config.explain(type(base), error)]
+        raise ParError("These options are not valid.", code="invalid_options", remedy=" ".join(faults)) from None

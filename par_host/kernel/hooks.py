@@ -1,0 +1,195 @@
+"""Hooks. pluggy holds and validates them; it cannot await, so the calling is done here."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import pluggy
+
+from par_host.errors import ParError
+
+if TYPE_CHECKING:
+    from par_host.kernel.context import Context
+
+T = TypeVar("T")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+_specify, _implement = pluggy.HookspecMarker("par_host"), pluggy.HookimplMarker("par_host")
+
+
+@dataclass(frozen=True, slots=True)
+class _Link:
+    mount: str
+    culprit: str
+    call: Callable[..., Any]
+    """Takes all of the hook's arguments, in order."""
+
+
+class HookRegistry:
+    """Every hook of one host."""
+
+    def __init__(self) -> None:
+        self._manager = pluggy.PluginManager("par_host")
+        self._owners: dict[object, tuple[int, int, Context]] = {}
+        self._chains: dict[str, tuple[_Link, ...]] = {}
+
+    def define(self, spec: Callable[..., Any]) -> None:
+        try:
+            self._manager.add_hookspecs(_holding(_specify(_double(spec))))
+        except (ValueError, pluggy.PluginValidationError) as error:
+            raise _refusal(f"The hook {spec.__name__} cannot be defined", error) from error
+
+    def add(self, function: Callable[..., Any], priority: int, owner: "Context", position: int) -> Callable[[], None]:
+        holder = _holding(_implement(_double(function)))
+        self._owners[holder] = (priority, position, owner)
+
+        def remove() -> None:
+            self._manager.unregister(holder)
+            del self._owners[holder]
+            self._chains.clear()
+
+        try:
+            self._manager.register(holder, f"{owner.name}@{id(holder)}")
+        except pluggy.PluginValidationError as error:
+            remove()
+            takes = ", ".join(getattr(self._manager.hook, function.__name__).spec.argnames)
+            raise _refusal(f"The hook {function.__name__} takes only ({takes})", error) from error
+        self._chains.clear()
+        return remove
+
+    def check_pending(self) -> None:
+        """Once every plugin is up, a hook that nobody defined is a misspelling."""
+        callers = vars(self._manager.hook)
+        for name, caller in callers.items():
+            for hook in () if caller.has_spec() else caller.get_hookimpls():
+                error = ParError.unknown("hook", name, [n for n, other in callers.items() if other.has_spec()])
+                raise ParError(f"{self._owners[hook.plugin][2]}: {error.message}", code=error.code, remedy=error.remedy)
+
+    def chain(self, name: str) -> tuple[_Link, ...]:
+        """By priority, then composition order, then order of adding."""
+        if name not in self._chains:
+            caller = getattr(self._manager.hook, name, None)
+            if caller is None or not caller.has_spec():
+                raise ParError.unknown("hook", name, vars(self._manager.hook), "Define it with ctx.hooks.define.")
+            links = []
+            for hook in sorted(caller.get_hookimpls(), key=lambda hook: self._owners[hook.plugin][:2]):
+                mount = self._owners[hook.plugin][2].name
+                call = _adapted(hook.function.__wrapped__, hook.argnames, caller.spec.argnames)
+                links.append(_Link(mount, f"The {name} hook of {mount!r}", call))
+            self._chains[name] = tuple(links)
+        return self._chains[name]
+
+
+class Hooks:
+    """`ctx.hooks`. Calls take a run's `options`, and pass over the hooks of each mount that these switch off."""
+
+    def __init__(self, registry: HookRegistry, owner: "Context", position: int) -> None:
+        self._registry, self._owner, self._position = registry, owner, position
+
+    @overload
+    def add(self, function: F, /, *, priority: int = 0) -> F: ...
+
+    @overload
+    def add(self, /, *, priority: int = 0) -> Callable[[F], F]: ...
+
+    def add(self, function: Any = None, /, *, priority: int = 0) -> Any:
+        """Implement the hook that the function is named after. A lower priority runs first, and is outermost."""
+        if function is None:
+            return partial(self.add, priority=priority)
+        self._owner.on_stop(self._registry.add(function, priority, self._owner, self._position))
+        return function
+
+    def define(self, spec: F) -> F:
+        """Offer a new hook, with this function's name and parameters."""
+        self._registry.define(spec)
+        return spec
+
+    async def call(self, name: str, *arguments: Any, options: Mapping[str, Any] | None = None) -> list[Any]:
+        """Await each implementation in turn, and return their results."""
+        results = []
+        for link in self._registry.chain(name):
+            if not options or options.get(link.mount) is not False:
+                try:
+                    results.append(await link.call(*arguments))
+                except Exception as error:
+                    raise ParError.wrap(error, link.culprit, code="hook_failed")  # noqa: B904
+        return results
+
+    def wrap(
+        self,
+        name: str,
+        value: T,
+        innermost: Callable[[T], Awaitable[R]],
+        *,
+        options: Mapping[str, Any] | None = None,
+        hand_on: Callable[[T, bool], T] | None = None,
+    ) -> Awaitable[R]:
+        """Run a `(value, call_next)` hook around `innermost`.
+
+        `hand_on(value, again)` sees what a wrapper gives to `call_next`, and returns what the next one gets.
+        """
+        links = self._registry.chain(name)
+        if options:
+            links = tuple(link for link in links if options.get(link.mount) is not False)
+        return _descend(links, 0, value, innermost, hand_on) if links else innermost(value)
+
+
+async def _descend(
+    links: tuple[_Link, ...],
+    depth: int,
+    value: T,
+    innermost: Callable[[T], Awaitable[R]],
+    hand_on: Callable[[T, bool], T] | None,
+) -> R:
+    again = False
+
+    def call_next(inner: T) -> Awaitable[R]:
+        nonlocal again
+        if hand_on:
+            inner, again = hand_on(inner, again), True
+        return _descend(links, depth + 1, inner, innermost, hand_on) if depth + 1 < len(links) else innermost(inner)
+
+    try:
+        result: R = await links[depth].call(value, call_next)
+    except Exception as error:
+        raise ParError.wrap(error, links[depth].culprit, code="hook_failed")  # noqa: B904
+    if result is None:
+        message = f"{links[depth].culprit} returned nothing."
+        raise ParError(message, category="internal", code="hook_failed", remedy="Return what call_next gives.")
+    return result
+
+
+def _double(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A stand-in with the same name and signature, since pluggy marks what it is given and methods take no mark."""
+
+    def double() -> None: ...
+
+    double.__name__ = function.__name__
+    vars(double).update(__wrapped__=function, __signature__=inspect.signature(function))
+    return double
+
+
+def _holding(function: Callable[..., Any]) -> ModuleType:
+    holder = ModuleType(function.__name__)
+    setattr(holder, function.__name__, function)
+    return holder
+
+
+def _adapted(function: Callable[..., Any], takes: tuple[str, ...], given: tuple[str, ...]) -> Callable[..., Any]:
+    if takes == given and inspect.iscoroutinefunction(function):
+        return function
+    positions = [given.index(name) for name in takes]
+
+    async def call(*arguments: Any) -> Any:
+        result = function(*[arguments[position] for position in positions])
+        return await result if inspect.isawaitable(result) else result
+
+    return call
+
+
+def _refusal(what: str, error: Exception) -> ParError:
+    detail = str(error).splitlines()[-1].rstrip(".")
+    return ParError(f"{what}: {detail}.", code="invalid_hook", remedy="Correct its name or its parameters.")

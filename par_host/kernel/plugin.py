@@ -1,0 +1,103 @@
+"""`@plugin`: a function, with what it needs and what it gives."""
+
+import inspect
+import typing
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, overload
+
+from pydantic import BaseModel
+
+from par_host.errors import ParError
+
+PLUGIN_API = 1
+"""The version of the plugin interface. A host runs plugins written for its own or an earlier one."""
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What `@plugin` makes of a function `(ctx)` or `(ctx, config)`."""
+
+    function: Callable[..., Any]
+    requires: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    provides: str | None = None
+    protocol: type | None = None
+    entries: type[BaseModel] | None = None
+    api: int = 1
+
+    @cached_property
+    def config_type(self) -> type[BaseModel] | None:
+        """Read on first use, so that the class may stand below the function."""
+        names = list(inspect.signature(self.function).parameters)
+        if len(names) == 1:
+            return None
+        hint = inspect.get_annotations(self.function).get(names[1]) if len(names) == 2 else None
+        if isinstance(hint, str):  # only this annotation: the others may name types imported for checking alone
+            hint = eval(hint, inspect.unwrap(self.function).__globals__)
+        if inspect.isclass(hint) and typing.get_origin(hint) is None and issubclass(hint, BaseModel):
+            return hint
+        raise ParError(
+            f"The plugin {self.function.__name__} has the wrong parameters.",
+            remedy="Write it as (ctx), or as (ctx, config: Config) where Config is a pydantic model.",
+        )
+
+    @asynccontextmanager
+    async def running(self, ctx: object, config: BaseModel | None) -> AsyncIterator[Any]:
+        """Start the plugin, give what it yields or returns, and run its teardown on leaving."""
+        arguments = (ctx,) if config is None else (ctx, config)
+        if inspect.isasyncgenfunction(self.function):
+            async with asynccontextmanager(self.function)(*arguments) as instance:
+                yield instance
+        elif inspect.isgeneratorfunction(self.function):
+            with contextmanager(self.function)(*arguments) as instance:
+                yield instance
+        else:
+            instance = self.function(*arguments)
+            yield await instance if inspect.isawaitable(instance) else instance
+
+
+@overload
+def plugin(function: Callable[..., Any], /) -> Plugin: ...
+
+
+@overload
+def plugin(
+    *,
+    requires: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    provides: str | None = None,
+    protocol: type | None = None,
+    entries: type[BaseModel] | None = None,
+    api: int = 1,
+) -> Callable[[Callable[..., Any]], Plugin]: ...
+
+
+def plugin(function: Callable[..., Any] | None = None, /, **declared: Any) -> Any:
+    """Declare a plugin. What follows its `yield`, if it has one, is its teardown.
+
+    Args:
+        requires: Services that it needs. They start before it and stop after it.
+        optional: Services that it uses if they are there; one that is not reads as None.
+        provides: The service that it yields.
+        protocol: For a service of its own, the Protocol that the instance is checked against and found by.
+        entries: The model of each `[<service>.<name>]` table, which it receives as `ctx.entries`.
+        api: The plugin API that it was written for.
+    """
+    for key in ("requires", "optional"):
+        names = declared.get(key, ())
+        declared[key] = (names,) if isinstance(names, str) else tuple(names)
+
+    def declare(function: Callable[..., Any]) -> Plugin:
+        return Plugin(function, **declared)
+
+    return declare(function) if function else declare
+
+
+def missing_members(instance: object, protocol: type) -> list[str]:
+    """What the Protocol names and the instance lacks. Properties are not run."""
+    bases = [base for base in protocol.__mro__ if base.__module__ not in ("typing", "builtins")]
+    names = {name for base in bases for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
+    return sorted(name for name in names if not hasattr(type(instance), name) and not hasattr(instance, name))

@@ -1,0 +1,30 @@
+"""The built-in hooks. An implementation is an async function of the same name, and may leave out arguments."""
+
+from collections.abc import Awaitable, Callable
+
+from par_host.services.agents import Step, Turn
+from par_host.services.providers import ModelRequest, ModelResponse
+from par_host.services.tools import ToolRequest, ToolResult
+
+
+async def prepare_turn(turn: Turn) -> None:
+    """Change the input, instructions or tools before any of it is logged. Raise a `ParError` to refuse the turn."""
+
+
+async def prepare_step(step: Step) -> None:
+    """Act before each model call. Raise a `ParError` to fail the turn."""
+
+
+async def wrap_model_call(
+    request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[ModelResponse]]
+) -> ModelResponse:
+    """Return the response. Calling `call_next` again emits `attempt_reset`."""
+    return await call_next(request)
+
+
+async def wrap_tool_call(call: ToolRequest, call_next: Callable[[ToolRequest], Awaitable[ToolResult]]) -> ToolResult:
+    """Allow, block or rewrite a call or its result. The filter and the checks sit inside `call_next`."""
+    return await call_next(call)
+
+
+HOOKS = (prepare_turn, prepare_step, wrap_model_call, wrap_tool_call)

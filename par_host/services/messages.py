@@ -1,0 +1,96 @@
+"""What a conversation is made of. All of it is immutable, so that it can be shared and its encoding kept."""
+
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image, as an http(s) or `data:` URL."""
+
+    url: str
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str) -> Self:
+        return cls(f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+
+
+Input: TypeAlias = str | Sequence[str | Image]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A model's request to run a tool.
+
+    `arguments` is the JSON text that the model wrote, valid or not. A provider sets only `provider_id`;
+    the runtime mints `id`, which is unique everywhere.
+    """
+
+    name: str
+    arguments: str = "{}"
+    id: str = ""
+    provider_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One message, as a model sees it."""
+
+    role: Literal["user", "assistant", "tool"]
+    content: tuple[str | Image, ...] = ()
+    source: str | None = None
+    """User messages: the plugin that wrote it, or None for a person."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    provider: str | None = None
+    """Assistant messages: the provider's mount. It alone gets back `reasoning`, `state` and `provider_id`s."""
+    state: str | None = None
+    """Assistant messages: whatever else that provider needs back, such as signatures. Opaque to all others."""
+    call_id: str | None = None
+    """Tool messages: the `ToolCall.id` that this answers."""
+    is_error: bool = False
+    _memo: tuple[object, Any] | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return "".join([part for part in self.content if isinstance(part, str)])
+
+    def encoded(self, key: object, encode: Callable[["Message"], T]) -> T:
+        """`encode(self)`, remembered while `key` stays equal. It spares a provider re-encoding the history."""
+        memo = self._memo
+        if memo is None or memo[0] != key:
+            memo = (key, encode(self))
+            object.__setattr__(self, "_memo", memo)
+        return memo[1]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens. Cached tokens are part of `input_tokens`, and reasoning tokens of `output_tokens`."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage | None") -> "Usage":
+        if other is None:
+            return self
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+    __radd__ = __add__

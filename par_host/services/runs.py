@@ -1,0 +1,84 @@
+"""What every hook knows of a run, and what a run shows while it goes."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from par_host.services.sessions import DEFAULT_SCOPE, LogicalSession
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(12).hex()}"
+
+
+@dataclass(slots=True)
+class TextDelta:
+    text: str
+    type: Literal["text_delta"] = "text_delta"
+
+
+@dataclass(slots=True)
+class ReasoningDelta:
+    text: str
+    type: Literal["reasoning_delta"] = "reasoning_delta"
+
+
+@dataclass(slots=True)
+class AttemptReset:
+    """The model call starts again: withdraw the deltas since the last `step_started`."""
+
+    type: Literal["attempt_reset"] = "attempt_reset"
+
+
+@dataclass(slots=True)
+class StepStarted:
+    """A model call begins. Steps count from 1 in each turn."""
+
+    step: int
+    type: Literal["step_started"] = "step_started"
+
+
+@dataclass(slots=True)
+class ToolStarted:
+    call_id: str
+    name: str
+    arguments: Mapping[str, Any]
+    type: Literal["tool_started"] = "tool_started"
+
+
+@dataclass(slots=True)
+class ToolFinished:
+    """Also for a call that was refused, and so never started."""
+
+    call_id: str
+    name: str
+    content: str
+    is_error: bool
+    type: Literal["tool_finished"] = "tool_finished"
+
+
+RunEvent: TypeAlias = TextDelta | ReasoningDelta | AttemptReset | StepStarted | ToolStarted | ToolFinished
+"""An open set: pass over a `type` that you do not know."""
+
+
+def ignore(event: RunEvent) -> None:
+    """The `emit` of a run that nobody watches."""
+
+
+@dataclass(slots=True)
+class RunContext:
+    """One run, as hooks and services see it. A model or tool call outside any turn has no session and no agent."""
+
+    session: LogicalSession | None = None
+    agent: str | None = None
+    scope: str = DEFAULT_SCOPE
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """By mount: the agent's options under the call's. A plugin reads its own with `ctx.options`."""
+    deps: Any = field(default=None, repr=False)
+    emit: Callable[[RunEvent], None] = field(default=ignore, repr=False)
+    id: str = field(default_factory=lambda: new_id("run"))
+
+    @property
+    def session_id(self) -> str | None:
+        return self.session.id if self.session else None

@@ -1,0 +1,117 @@
+"""`session_storage`: where logs are kept. Only `sessions` and `session_query` may require it.
+
+A record is opaque text: one line of valid Unicode, with no NUL, CR or LF. A backend returns it unchanged and knows
+nothing of what it means. Every failure is a `ParError`: with the codes named below, `session_corrupt` for damage,
+`unsupported_format` for a store written by a newer release, and otherwise `storage_failure`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from par_host.services.sessions import ALL_SCOPES, AnyScope, SessionHeader
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSession:
+    """What storage knows of a session without reading its records."""
+
+    header: SessionHeader
+    seq: int
+    """The number of records."""
+    revision: str
+    """Changes with every append and at no other time. A session deleted and made again repeats none."""
+    updated_at: int
+    status: str | None = None
+    wake_at: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RecordBatch:
+    """One atomic write. The session's `updated_at`, `status` and `wake_at` become those given here."""
+
+    header: SessionHeader
+    start: int
+    """The seq of the first record, which must be the number stored so far."""
+    records: Sequence[str]
+    updated_at: int
+    status: str | None = None
+    wake_at: int | None = None
+    create: bool = False
+    """Make the session, which must not exist yet. `start` is 0, and `records` may be empty."""
+
+
+@dataclass(frozen=True, slots=True)
+class StorageChanges:
+    """The answer to "what changed since this cursor?". It may report too much, never too little."""
+
+    cursor: str
+    revisions: Mapping[str, str]
+    """By session id."""
+    complete: bool
+    """Every session is listed, so any other is gone. That is how deletions are reported, and always allowed."""
+
+
+class Lease(Protocol):
+    """The sole right to write one session. Whatever else it holds is the backend's own."""
+
+    @property
+    def session_id(self) -> str: ...
+
+
+class SessionStorageReader(Protocol):
+    """Reads take no lease, change nothing, and see every append that has returned, in any process."""
+
+    @property
+    def location(self) -> str | None:
+        """Names this store, with no secret, so that an index can tell it from others. None if it is not durable."""
+
+    async def stat(self, session_id: str) -> StoredSession | None: ...
+
+    async def read(self, session_id: str, start: int, stop: int) -> Sequence[str]:
+        """Records `start` up to but without `stop`, as far as they exist; none for an unknown session."""
+
+    async def list(
+        self,
+        *,
+        scope: AnyScope = ALL_SCOPES,
+        kind: str | None = None,
+        status: str | None = None,
+        due_by: int | None = None,
+        after: str | None = None,
+        limit: int = 1000,
+    ) -> Sequence[StoredSession]:
+        """Sessions that match every filter, in code-point order of id, from the id after `after`.
+
+        `due_by` keeps those whose `wake_at` is set and not later.
+        """
+
+    async def changes(self, cursor: str | None) -> StorageChanges:
+        """What changed since `cursor` was issued. None, or a cursor that is not this store's, gives everything."""
+
+
+class SessionStorageWriter(Protocol):
+    """Writes need a lease. Calls for one lease never overlap; calls for different leases do, and share commits."""
+
+    async def acquire(self, session_id: str, wait: float) -> Lease | None:
+        """Lease an id, which need not exist. Give None if someone else still holds it after `wait` seconds.
+
+        A holder that releases and asks again must not starve a waiter. A dead process loses its leases.
+        """
+
+    async def release(self, lease: Lease) -> None:
+        """Free the lease. Doing so twice, or after it was lost, is harmless and frees nobody else's."""
+
+    async def append(self, lease: Lease, batch: RecordBatch) -> str:
+        """Store all of the batch or none of it, and return the new revision once it would survive a power cut.
+
+        Raises `lease_lost` if the lease is no longer held, `session_exists` if `batch.create` finds a session, and
+        `seq_conflict` if `batch.start` is not the stored tail or the session is missing.
+        """
+
+    async def delete(self, lease: Lease) -> None:
+        """Remove the session, if it exists, and leave none of its text in the store's files. May raise `lease_lost`."""
+
+
+class SessionStorage(SessionStorageReader, SessionStorageWriter, Protocol):
+    """What a `session_storage` plugin yields."""

@@ -1,0 +1,119 @@
+"""`tools`: the registry, and the one guarded path by which any tool runs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+from par_host.services.runs import RunContext
+
+DepsT = TypeVar("DepsT")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as a model sees it. Nobody changes `parameters`, so a provider may keep its encoding."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    """The JSON Schema of the arguments object."""
+    idempotent: bool = False
+    """Whether the runtime may run one call again when it cannot tell how the first run ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext(Generic[DepsT]):
+    """Annotate a tool's parameter with this to receive it. It stays out of the schema."""
+
+    call_id: str
+    """Unique, and the same when a call is run again: a ready idempotency key."""
+    run: RunContext
+
+    @property
+    def deps(self) -> DepsT:
+        return self.run.deps  # type: ignore[no-any-return]
+
+    @property
+    def scope(self) -> str:
+        return self.run.scope
+
+    @property
+    def session_id(self) -> str | None:
+        return self.run.session_id
+
+
+@dataclass(slots=True)
+class ToolRequest:
+    """One call on its way through `wrap_tool_call`. A wrapper may assign to `name` and `arguments`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    run: RunContext = field(default_factory=RunContext)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What the model is told. A tool may return one; any other value is turned into text."""
+
+    content: str
+    is_error: bool = False
+    code: str | None = None
+    """Why it is an error, such as `unknown_tool`, `invalid_arguments`, `timeout` or `tool_failed`."""
+
+
+class ToolService(Protocol):
+    @overload
+    def register(
+        self,
+        function: F,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        idempotent: bool = False,
+        timeout: float | None = None,
+        max_concurrency: int | None = None,
+    ) -> F: ...
+
+    @overload
+    def register(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        idempotent: bool = False,
+        timeout: float | None = None,
+        max_concurrency: int | None = None,
+    ) -> Callable[[F], F]: ...
+
+    def register(self, function: Any = None, /, **settings: Any) -> Any:
+        """Add a function as a tool; also a decorator, with or without settings. Raises `duplicate_tool`.
+
+        Name, description and schema come from the function. With `parameters`, a JSON Schema, the checked arguments
+        are passed as keywords. `timeout` is in seconds.
+        """
+
+    def unregister(self, name: str) -> None: ...
+
+    def list(self, patterns: Sequence[str] | None = None) -> Sequence[ToolSpec]:
+        """Every tool, or those that match names and `*` patterns. A plain name that is missing is `unknown_tool`."""
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | str | None = None,
+        *,
+        run: RunContext | None = None,
+        call_id: str | None = None,
+        allowed: Collection[str] | None = None,
+    ) -> ToolResult:
+        """Run a tool through the hooks and then the checks. `arguments` may be JSON text; `allowed` is the filter.
+
+        Whatever goes wrong with the call is an error result. With a session in `run`, `tool/call` is durable before
+        the body runs and `tool/result` is appended after it; only a failure to log raises.
+        """

@@ -1,0 +1,1 @@
+"""Fakes and contract suites, for applications and plugin authors."""

@@ -1,0 +1,1 @@
+"""Features: tools, middleware and commands."""

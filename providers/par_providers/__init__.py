@@ -1,0 +1,1 @@
+"""What can be swapped: implementations of services, and model providers."""
