@@ -1,1 +1,20 @@
 """Fakes and contract suites, for applications and plugin authors."""
+
+from importlib import import_module
+from typing import Any
+
+from par_host.testing.scripted import ScriptedModel
+
+__all__ = ["ScriptedModel"]
+
+# Imported on first use, and left out of `__all__`, since they need pytest.
+_SUITES = {
+    "SessionsContract": "sessions",
+    "StorageContract": "storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SUITES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_SUITES[name]}"), name)

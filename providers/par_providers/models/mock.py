@@ -1,0 +1,64 @@
+"""`mock`: a model that answers from a list in the composition, for trying things out with no key and no network."""
+
+from itertools import cycle
+from typing import Any
+
+from pydantic import BaseModel, Field, JsonValue, field_validator
+
+from par_host import Context, ModelRequest, ModelResponse, ParError, ToolCall, plugin
+from par_host.testing import ScriptedModel
+
+
+class Part(BaseModel):
+    """A text, or a call to a tool."""
+
+    text: str = ""
+    tool: str | None = None
+    arguments: dict[str, JsonValue] = {}
+
+    def scripted(self) -> list[str | ToolCall]:
+        return [self.text, ScriptedModel.call(self.tool, **self.arguments)] if self.tool else [self.text]
+
+
+class Config(BaseModel):
+    replies: list[list[Part]] = Field(
+        [], description='Each is "a text", {tool = "name", arguments = {...}}, or a list of those.'
+    )
+    repeat: bool = False
+
+    @field_validator("replies", mode="before")
+    @classmethod
+    def _spelled_out(cls, replies: Any) -> Any:
+        """One shape rather than a union, so that a misspelt key is one fault and not one for each shape."""
+        if not isinstance(replies, list):
+            return replies
+        lists = [reply if isinstance(reply, list) else [reply] for reply in replies]
+        spelled = [[{"text": part} if isinstance(part, str) else part for part in parts] for parts in lists]
+        if any(isinstance(p, dict) and p.keys() - {"text"} == {"arguments"} for parts in spelled for p in parts):
+            raise ValueError("A reply has arguments but names no tool")
+        return spelled
+
+
+class Mock:
+    def __init__(self, config: Config) -> None:
+        self._echo = not config.replies
+        self._replies = cycle(config.replies) if config.repeat else iter(config.replies)
+
+    async def complete(self, request: ModelRequest) -> ModelResponse:
+        return await ScriptedModel(self._next).complete(request)
+
+    def _next(self, request: ModelRequest) -> list[str | ToolCall]:
+        if self._echo:
+            return [next((m.text for m in reversed(request.messages) if m.role == "user" and not m.source), "")]
+        if (reply := next(self._replies, None)) is None:
+            raise ParError(
+                f"The provider {request.provider!r} has given all of its replies.",
+                code="script_exhausted",
+                remedy=f"In [providers.{request.provider}], add to `replies` or set `repeat = true`.",
+            )
+        return [item for part in reply for item in part.scripted()]
+
+
+@plugin
+def mock(ctx: Context, config: Config) -> Mock:
+    return Mock(config)
