@@ -1,0 +1,18 @@
+"""`registry`: the tools service."""
+
+from pydantic import BaseModel, Field
+
+from par_host import Context, plugin
+from par_providers.tools.catalog import Catalog
+from par_providers.tools.service import ToolRegistry
+from par_providers.tools.slots import Slots
+
+
+class Config(BaseModel):
+    timeout: float = Field(default=300, gt=0, description="Seconds that a tool may run, unless it sets its own.")
+    max_concurrency: int = Field(default=1024, ge=1, description="Calls running at once, besides those made by tools.")
+
+
+@plugin(provides="tools", requires=["events", "sessions"])
+def registry(ctx: Context, config: Config) -> ToolRegistry:
+    return ToolRegistry(ctx, Catalog(), Slots(config.max_concurrency), config.timeout)

@@ -1,0 +1,173 @@
+"""The one path by which any tool runs: hooks outside, checks inside, and the log on both sides of the body."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+
+from par_host import (
+    Context,
+    ParError,
+    RunContext,
+    ToolCompleted,
+    ToolContext,
+    ToolFailed,
+    ToolFinished,
+    ToolInvoked,
+    ToolRequest,
+    ToolResult,
+    ToolStarted,
+)
+from par_providers.tools.body import Body
+from par_providers.tools.catalog import Catalog
+from par_providers.tools.slots import Slots
+from par_providers.tools.tool import Tool
+from par_providers.tools.values import as_result, failure, parse
+
+
+class GuardedCall:
+    """One call. What it must know for sure is kept here, where no wrapper can change it."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        catalog: Catalog,
+        slots: Slots,
+        timeout: float,
+        run: RunContext,
+        id: str,
+        name: str,
+        allowed: Collection[str] | None,
+    ) -> None:
+        self._ctx, self._catalog, self._slots, self._timeout = ctx, catalog, slots, timeout
+        self._run, self._session, self._id, self._name = run, run.session, id, name
+        self._allowed = (allowed,) if isinstance(allowed, str) else allowed
+        self._since = time.perf_counter()
+        self._attempts: list[tuple[Tool, bytes, Body]] = []
+        self._log_failure: ParError | None = None
+        self._over = False
+
+    async def make(self, arguments: object) -> ToolResult:
+        try:
+            result = await self._through_hooks(arguments)
+        except asyncio.CancelledError:
+            fate = "while the tool ran; outcome unknown. It may have had its effect" if self._ran else "and not started"
+            with suppress(Exception):  # repair answers a call that is left open
+                self._finish(ToolResult(f"The call was cancelled {fate}.", True, "cancelled"))
+            raise
+        finally:
+            self._over = True
+        if self._log_failure:
+            raise self._log_failure
+        return self._finish(result)
+
+    @property
+    def _ran(self) -> bool:
+        return any(body.began for _, _, body in self._attempts)
+
+    @property
+    def _fate(self) -> str:
+        return "The tool did run." if self._ran else "The tool was not started."
+
+    async def _through_hooks(self, arguments: object) -> ToolResult:
+        try:
+            request = ToolRequest(self._id, self._name, parse(arguments), self._run)
+        except ParError as error:
+            return failure(error)
+        try:
+            result = await self._ctx.hooks.wrap("wrap_tool_call", request, self._attempt, options=self._run.options)
+            if not isinstance(result, ToolResult):
+                raise ParError(f"A hook returned {type(result).__name__}, not a ToolResult.", code="hook_failed")
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            code = error.code if isinstance(error, ParError) else "hook_failed"
+            return ToolResult(f"{failure(error, 'A hook').content.rstrip('.')}. {self._fate}", True, code)
+        return as_result(result)
+
+    async def _attempt(self, request: ToolRequest) -> ToolResult:
+        """What the innermost `call_next` is. A wrapper may call it several times, even at once."""
+        try:
+            tool = self._catalog.find(request.name, self._allowed)
+            self._name = request.name
+            arguments = parse(request.arguments)
+            text = to_json(arguments)
+            body = Body(tool.signature.bound(tool.schema.keywords(arguments, text), ToolContext(self._id, self._run)))
+        except Exception as error:
+            return failure(error, "Checking the arguments")
+        for earlier, given, first in () if tool.spec.idempotent else self._attempts:
+            if earlier is tool:
+                refusal = ToolResult("The tool was started once already, and is not run again.", True, "already_run")
+                return first.result if first.result and given == text else refusal
+        self._attempts.append(attempt := (tool, text, body))
+        try:
+            return await self._admit(tool, arguments, body)
+        finally:
+            if not body.began:
+                self._attempts.remove(attempt)
+
+    async def _admit(self, tool: Tool, arguments: dict[str, Any], body: Body) -> ToolResult:
+        name, timeout = tool.spec.name, tool.timeout or self._timeout
+        try:
+            slot = await self._slots.acquire(tool, max(timeout, self._timeout))
+        except ParError as error:
+            return failure(error)
+        try:
+            await self._record(name, arguments)
+            self._run.emit(ToolStarted(self._id, name, arguments))
+            if self._ctx.events.wants(ToolInvoked):
+                self._ctx.events.publish(ToolInvoked.of(self._run, call_id=self._id, name=name))
+        except BaseException:
+            self._slots.release(slot)
+            raise
+        return await body.run(self._slots, slot, timeout)
+
+    async def _record(self, name: str, arguments: dict[str, Any]) -> None:
+        """Returns only if the body may run."""
+        if self._session and not self._log_failure and not self._over:
+            try:
+                self._session.append("tool/call", {"call_id": self._id, "name": name, "arguments": arguments})
+                await self._ctx.sessions.flush(self._session)
+            except Exception as error:
+                self._log_failure = ParError.wrap(error, "Logging a tool call")
+        if self._log_failure:
+            raise self._log_failure
+        if self._over:
+            raise ParError(
+                "The call has its result already.", code="hook_failed", remedy="Await call_next in the hook."
+            )
+
+    def _finish(self, result: ToolResult) -> ToolResult:
+        run, events, seconds = self._run, self._ctx.events, time.perf_counter() - self._since
+        try:
+            self._append(result, seconds)
+        except ParError as error:
+            if error.code != "event_too_large":
+                raise
+            size = f"The result, of {len(result.content):,} characters, is too large to keep."
+            result = ToolResult(f"{self._fate} {size} Ask for less at a time.", True, "result_too_large")
+            self._append(result, seconds)
+        name = as_result(self._name).content
+        run.emit(ToolFinished(self._id, name, result.content, result.is_error))
+        if result.is_error:
+            if events.wants(ToolFailed):
+                events.publish(ToolFailed.of(run, call_id=self._id, name=name, code=result.code, seconds=seconds))
+        elif events.wants(ToolCompleted):
+            events.publish(ToolCompleted.of(run, call_id=self._id, name=name, seconds=seconds))
+        return result
+
+    def _append(self, result: ToolResult, seconds: float) -> None:
+        if session := self._session:
+            data = {
+                "call_id": self._id,
+                "content": result.content,
+                "is_error": result.is_error,
+                "code": result.code,
+                "ms": round(seconds * 1000),
+            }
+            asked = any(call.id == self._id for call in session.surface.pending)
+            session.append("tool/result", data, "append" if asked else None)

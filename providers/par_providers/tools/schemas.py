@@ -1,0 +1,112 @@
+"""A tool's schema, derived or given. `keywords` checks a call's JSON and gives what the function is called with."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, NoReturn
+
+from pydantic import ConfigDict, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from par_host import ParError
+from par_providers.tools.signature import Signature
+
+_SHOWN = 10
+Problem = tuple[Sequence[str | int], str]
+
+
+class _Plain(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+class DerivedSchema:
+    def __init__(self, signature: Signature, notes: Mapping[str, str]) -> None:
+        # Fields are numbered, and named by alias, so that no parameter can clash with an attribute of BaseModel.
+        self._parameters = {f"p{number}": p for number, p in enumerate(signature.parameters.values())}
+        fields: dict[str, Any] = {
+            field: (signature.hint(p), ... if p.default is p.empty else p.default)
+            for field, p in self._parameters.items()
+        }
+        config = ConfigDict(alias_generator=lambda field: self._parameters[field].name, allow_inf_nan=False)
+        self._model = create_model("Arguments", __config__=config, **fields)
+        self.json = self._model.model_json_schema(schema_generator=_Plain)
+        self.json["additionalProperties"] = False
+        for schema in (self.json, *self.json.get("$defs", {}).values()):
+            schema.pop("title", None)
+            for member in schema.get("properties", {}).values():
+                if member.get("default", ...) is None:
+                    del member["default"]
+        for field, info in self._model.model_fields.items():
+            name = self._parameters[field].name
+            key = info.validation_alias if isinstance(info.validation_alias, str) else name
+            if key in self.json["properties"] and (note := notes.get(name) or notes.get(key)):
+                self.json["properties"][key].setdefault("description", note)
+        self._own_defaults = {
+            field
+            for field, p in self._parameters.items()
+            if p.default is not p.empty and not isinstance(p.default, FieldInfo)
+        }
+
+    def keywords(self, arguments: Mapping[str, Any], text: bytes) -> dict[str, Any]:
+        problems = _unknown(arguments, self.json["properties"])
+        try:
+            checked = self._model.model_validate_json(text)
+        except ValidationError as error:
+            raise _refusal([*problems, *((e["loc"], e["msg"]) for e in error.errors())], self.json) from None
+        if problems:
+            raise _refusal(problems, self.json)
+        left_out = self._own_defaults - checked.model_fields_set
+        return {p.name: getattr(checked, field) for field, p in self._parameters.items() if field not in left_out}
+
+
+class GivenSchema:
+    def __init__(self, signature: Signature, schema: Mapping[str, Any]) -> None:
+        import jsonschema_rs
+
+        self._signature = signature
+        self.json: dict[str, Any] = json.loads(json.dumps(schema, allow_nan=False, default=dict))
+        if not isinstance(self.json, dict) or self.json.setdefault("type", "object") != "object":
+            raise ValueError('its type is not "object"')
+        self._validator = jsonschema_rs.validator_for(self.json, retriever=_never_fetch)
+
+    def keywords(self, arguments: Mapping[str, Any], text: bytes) -> dict[str, Any]:
+        signature = self._signature
+        keywords: dict[str, Any] = json.loads(text)  # the tool's own copy
+        problems: list[Problem] = [
+            (error.instance_path, error.message) for error in islice(self._validator.iter_errors(keywords), _SHOWN)
+        ]
+        if not problems:  # the schema may allow what the function cannot take
+            problems = _unknown(
+                keywords, keywords.keys() - signature.hidden if signature.takes_any else signature.parameters
+            )
+            required = (name for name, p in signature.parameters.items() if p.default is p.empty)
+            problems += [((name,), "Field required") for name in required if name not in keywords]
+        if problems:
+            raise _refusal(problems, self.json)
+        return keywords
+
+
+def _never_fetch(uri: str) -> NoReturn:
+    raise ValueError("schemas are never fetched")
+
+
+def _unknown(given: Iterable[str], known: Collection[str]) -> list[Problem]:
+    return [((name,), "Unknown argument") for name in given if name not in known]
+
+
+def _refusal(problems: Sequence[Problem], schema: Mapping[str, Any]) -> ParError:
+    lines = []
+    for path, cause in problems[:_SHOWN]:
+        line = f"{'.'.join(map(str, path))}: {cause}" if path else cause
+        lines.append(line if len(line) <= 300 else f"{line[:100]} ... {line[-200:]}")
+    required = schema.get("required", ())
+    names = [name if name in required else f"{name} (optional)" for name in schema.get("properties", ())]
+    return ParError(
+        f"Invalid arguments. {'; '.join(lines).rstrip('.')}.",
+        code="invalid_arguments",
+        remedy=f"Call the tool again with {'these arguments: ' + ', '.join(names) if names else 'that corrected'}.",
+    )
