@@ -1,0 +1,113 @@
+"""`memory`: sessions that last as long as their host. It is also the shortest example of a backend."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from par_host import ALL_SCOPES, AnyScope, Context, Lease, RecordBatch, StorageChanges, StoredSession, plugin
+from par_providers.support.storage_rules import check_batch, check_counts, lease_lost, tail_conflict
+
+
+@dataclass(frozen=True, eq=False)
+class _Lease:
+    session_id: str
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class MemoryStorage:
+    location = None
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, StoredSession] = {}
+        self._records: dict[str, list[str]] = {}
+        self._lines: dict[str, deque[_Lease]] = {}  # the holder, then those who wait
+
+    async def stat(self, session_id: str) -> StoredSession | None:
+        return self._sessions.get(session_id)
+
+    async def read(self, session_id: str, start: int, stop: int) -> Sequence[str]:
+        check_counts(start=start, stop=stop)
+        return self._records.get(session_id, [])[start:stop]
+
+    async def list(
+        self,
+        *,
+        scope: AnyScope = ALL_SCOPES,
+        kind: str | None = None,
+        status: str | None = None,
+        due_by: int | None = None,
+        after: str | None = None,
+        limit: int = 1000,
+    ) -> Sequence[StoredSession]:
+        check_counts(limit=limit)
+        matches = (
+            stored
+            for stored in self._sessions.values()
+            if scope in (ALL_SCOPES, stored.header.scope)
+            and kind in (None, stored.header.kind)
+            and status in (None, stored.status)
+            and (due_by is None or (stored.wake_at is not None and stored.wake_at <= due_by))
+            and stored.header.id > (after or "")
+        )
+        return sorted(matches, key=lambda stored: stored.header.id)[:limit]
+
+    async def changes(self, cursor: str | None) -> StorageChanges:
+        return StorageChanges("all", {id: stored.revision for id, stored in self._sessions.items()}, complete=True)
+
+    async def acquire(self, session_id: str, wait: float) -> Lease | None:
+        lease = _Lease(session_id)
+        line = self._lines.setdefault(session_id, deque())
+        line.append(lease)
+        try:
+            if line[0] is not lease:
+                async with asyncio.timeout(wait):
+                    await lease.granted.wait()
+        except TimeoutError:
+            await self.release(lease)
+            return None
+        except asyncio.CancelledError:
+            await self.release(lease)
+            raise
+        return lease
+
+    async def release(self, lease: Lease) -> None:
+        line = self._lines.get(lease.session_id, deque())
+        if isinstance(lease, _Lease) and lease in line:
+            line.remove(lease)
+            if line:
+                line[0].granted.set()
+            else:
+                del self._lines[lease.session_id]
+
+    async def append(self, lease: Lease, batch: RecordBatch) -> str:
+        session_id = batch.header.id
+        self._check_lease(lease, session_id)
+        check_batch(batch)
+        stored = self._sessions.get(session_id)
+        if conflict := tail_conflict(batch, stored.seq if stored else None):
+            raise conflict
+        if stored and not batch.records:
+            return stored.revision
+        records = self._records.setdefault(session_id, [])
+        records.extend(batch.records)
+        header, revision = stored.header if stored else batch.header, os.urandom(12).hex()
+        self._sessions[session_id] = StoredSession(
+            header, len(records), revision, batch.updated_at, batch.status, batch.wake_at
+        )
+        return revision
+
+    async def delete(self, lease: Lease) -> None:
+        self._check_lease(lease, lease.session_id)
+        self._sessions.pop(lease.session_id, None)
+        self._records.pop(lease.session_id, None)
+
+    def _check_lease(self, lease: Lease, session_id: str) -> None:
+        if session_id not in self._lines or self._lines[session_id][0] is not lease:
+            raise lease_lost(session_id)
+
+
+@plugin(provides="session_storage")
+def memory(ctx: Context) -> MemoryStorage:
+    return MemoryStorage()

@@ -1,0 +1,233 @@
+"""`sqlite`: all sessions in one file, which any number of processes on one machine can share."""
+
+import json
+import os
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from par_host import (
+    ALL_SCOPES,
+    AnyScope,
+    Context,
+    Lease,
+    ParError,
+    RecordBatch,
+    SessionHeader,
+    StorageChanges,
+    StoredSession,
+    plugin,
+)
+from par_providers.support.file_leases import FileLeases
+from par_providers.support.group_commit import GroupCommit
+from par_providers.support.sqlite import Database, Schema
+from par_providers.support.storage_rules import check_batch, check_counts, lease_lost, session_corrupt, tail_conflict
+
+
+class Config(BaseModel):
+    path: Path = Field(default=Path(".par/sessions.db"), description="The database file, on a local disk.")
+
+
+_VERSION_1 = (
+    # The epoch is drawn anew at each deletion. Within one, the keys of both tables only grow.
+    "CREATE TABLE store (epoch TEXT NOT NULL)",
+    "INSERT INTO store VALUES (hex(randomblob(12)))",
+    """CREATE TABLE sessions (
+        key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, scope TEXT NOT NULL, kind TEXT NOT NULL,
+        seq INTEGER NOT NULL, revision TEXT NOT NULL, updated_at INTEGER NOT NULL, status TEXT, wake_at INTEGER,
+        header TEXT NOT NULL)""",
+    "CREATE INDEX sessions_by_scope ON sessions (scope, id)",
+    "CREATE INDEX sessions_by_kind ON sessions (kind, id)",
+    "CREATE INDEX sessions_due ON sessions (wake_at) WHERE wake_at IS NOT NULL",
+    # Not WITHOUT ROWID, where every record over 1 KB would take an overflow page.
+    """CREATE TABLE events (
+        key INTEGER PRIMARY KEY, session INTEGER NOT NULL, seq INTEGER NOT NULL, record TEXT NOT NULL,
+        UNIQUE (session, seq))""",
+    # Inserting into this view makes a whole commit, tail checks included, one statement.
+    """CREATE VIEW appends (id, start, records, revision, updated_at, status, wake_at, scope, kind, header)
+        AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL WHERE 0""",
+    """CREATE TRIGGER append INSTEAD OF INSERT ON appends BEGIN
+        INSERT INTO sessions (id, scope, kind, header, seq, revision, updated_at)
+            SELECT NEW.id, NEW.scope, NEW.kind, NEW.header, 0, '', 0 WHERE NEW.header IS NOT NULL;
+        SELECT RAISE(ABORT, 'not the tail') WHERE NEW.start IS NOT (SELECT seq FROM sessions WHERE id = NEW.id);
+        INSERT INTO events (session, seq, record)
+            SELECT (SELECT key FROM sessions WHERE id = NEW.id), NEW.start + key, value FROM json_each(NEW.records);
+        UPDATE sessions SET seq = seq + json_array_length(NEW.records), revision = NEW.revision,
+            updated_at = NEW.updated_at, status = NEW.status, wake_at = NEW.wake_at WHERE id = NEW.id;
+    END""",
+    """CREATE TRIGGER erase AFTER DELETE ON sessions BEGIN
+        DELETE FROM events WHERE session = OLD.key;
+        UPDATE store SET epoch = hex(randomblob(12));
+    END""",
+)
+_SCHEMA = Schema("session store", int.from_bytes(b"parS"), [_VERSION_1], damage_code="session_corrupt")
+
+_FIELDS = ", ".join(f"json_extract(value, '$[{column}]')" for column in range(10))
+_APPEND = f"INSERT INTO appends SELECT {_FIELDS} FROM json_each(?)"
+# Stored text is fetched as bytes, so that damage to it is ours to report.
+_SESSIONS = "SELECT id, scope, kind, CAST(header AS BLOB), seq, revision, updated_at, status, wake_at FROM sessions"
+_READ = """SELECT seq, (SELECT CAST(group_concat(record, char(10)) AS BLOB) FROM (
+        SELECT record FROM events WHERE session = sessions.key AND seq >= :start AND seq < :stop ORDER BY seq))
+    FROM sessions WHERE id = :id"""
+_CHANGES = """WITH now AS (SELECT epoch,
+        (SELECT ifnull(max(key), 0) FROM sessions) AS session, (SELECT ifnull(max(key), 0) FROM events) AS event
+        FROM store),
+    answer AS (SELECT *, epoch != :epoch OR session < :session OR event < :event AS complete FROM now)
+    SELECT epoch || ':' || session || ':' || event, complete, CASE WHEN complete
+        THEN (SELECT json_group_object(id, revision) FROM sessions)
+        ELSE (SELECT json_group_object(id, revision) FROM sessions WHERE key IN (
+            SELECT key FROM sessions WHERE key > :session UNION ALL SELECT session FROM events WHERE key > :event))
+    END FROM answer"""
+_LARGEST = 2**63 - 1
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class SqliteStorage:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA)
+        self._leases = FileLeases(Path(f"{path}-leases"))
+        self._appends = GroupCommit(self._commit_appends)
+        self._deletions = GroupCommit(self._commit_deletions)
+
+    @property
+    def location(self) -> str:
+        return f"sqlite:{self._database.path}"
+
+    async def stat(self, session_id: str) -> StoredSession | None:
+        for _, _, _, header, *state in await self._database.read(f"{_SESSIONS} WHERE id = ?", [session_id]):
+            if (parsed := _header(session_id, header)) is None:
+                raise session_corrupt(session_id, "its header cannot be read")
+            return StoredSession(parsed, *state)
+        return None
+
+    async def read(self, session_id: str, start: int, stop: int) -> Sequence[str]:
+        check_counts(start=start, stop=stop)
+        span = {"id": session_id, "start": min(start, _LARGEST), "stop": min(stop, _LARGEST)}
+        try:
+            rows = await self._database.read(_READ, span)
+            tail, lines = rows[0] if rows else (0, None)
+            stop = max(start, min(stop, tail))
+            records: list[str] = [] if lines is None else lines.decode().split("\n")
+            if len(records) == stop - start:
+                return records
+        except UnicodeDecodeError:
+            pass
+        except ParError as error:
+            if error.details.get("sqlite") != "SQLITE_TOOBIG":
+                raise
+        # Too much for one SQLite string, or damaged. Halving cures the one and locates the other.
+        if stop - start <= 1:
+            raise session_corrupt(session_id, f"record {start} is missing or cannot be read")
+        middle = (start + stop) // 2
+        return [*await self.read(session_id, start, middle), *await self.read(session_id, middle, stop)]
+
+    async def list(
+        self,
+        *,
+        scope: AnyScope = ALL_SCOPES,
+        kind: str | None = None,
+        status: str | None = None,
+        due_by: int | None = None,
+        after: str | None = None,
+        limit: int = 1000,
+    ) -> Sequence[StoredSession]:
+        check_counts(limit=limit)
+        filters = {
+            "scope = ?": None if scope is ALL_SCOPES else scope,
+            "kind = ?" if scope is ALL_SCOPES else "+kind = ?": kind,  # the plus leaves the narrower index to win
+            "status = ?": status,
+            "wake_at <= ?": due_by,
+            "id > ?": after or "",
+        }
+        given = {test: value for test, value in filters.items() if value is not None}
+        # Left to itself, SQLite would rather walk a whole kind in id order than sort the few that are due.
+        index = "" if due_by is None else "INDEXED BY sessions_due"
+        rows = await self._database.read(
+            f"{_SESSIONS} {index} WHERE {' AND '.join(given)} ORDER BY id LIMIT ?",
+            [*given.values(), min(limit, _LARGEST)],
+        )
+        return [
+            StoredSession(_header(id, header) or SessionHeader(id, scope, kind, created_at=0), *state)
+            for id, scope, kind, header, *state in rows
+        ]
+
+    async def changes(self, cursor: str | None) -> StorageChanges:
+        since = {"epoch": "", "session": 0, "event": 0}
+        if found := re.fullmatch(r"([0-9A-F]+):([0-9]{1,18}):([0-9]{1,18})", cursor or ""):
+            since = {"epoch": found[1], "session": int(found[2]), "event": int(found[3])}
+        [(cursor, complete, revisions)] = await self._database.read(_CHANGES, since)
+        return StorageChanges(str(cursor), json.loads(revisions), bool(complete))
+
+    async def acquire(self, session_id: str, wait: float) -> Lease | None:
+        return await self._leases.acquire(session_id, wait)
+
+    async def release(self, lease: Lease) -> None:
+        self._leases.release(lease)
+
+    async def append(self, lease: Lease, batch: RecordBatch) -> str:
+        header = batch.header
+        self._check_lease(lease, header.id)
+        check_batch(batch)
+        if not batch.records and not batch.create:
+            return await self._check_tail(batch)
+        revision = os.urandom(12).hex()
+        row = [header.id, batch.start, [*batch.records], revision, batch.updated_at, batch.status, batch.wake_at]
+        try:
+            await self._appends.submit([*row, header.scope, header.kind, header.to_json()] if batch.create else row)
+        except ParError as error:
+            if error.details.get("sqlite") == "SQLITE_CONSTRAINT":
+                await self._check_tail(batch)
+                raise session_corrupt(header.id, f"it has records past its end at {batch.start}") from error
+            raise
+        return revision
+
+    async def delete(self, lease: Lease) -> None:
+        self._check_lease(lease, lease.session_id)
+        await self._deletions.submit(lease.session_id)
+
+    async def close(self) -> None:
+        try:
+            await self._appends.drain()
+            await self._deletions.drain()
+            await self._database.close()
+        finally:
+            self._leases.close()
+
+    def _check_lease(self, lease: Lease, session_id: str) -> None:
+        if not self._leases.holds(lease, session_id):
+            raise lease_lost(session_id)
+
+    async def _check_tail(self, batch: RecordBatch) -> str:
+        """Give the stored revision, or raise if the batch does not fit."""
+        rows = await self._database.read("SELECT seq, revision FROM sessions WHERE id = ?", [batch.header.id])
+        tail, revision = rows[0] if rows else (None, "")
+        if conflict := tail_conflict(batch, tail):
+            raise conflict from None
+        return str(revision)
+
+    async def _commit_appends(self, rows: Sequence[Sequence[Any]]) -> None:
+        await self._database.write(_APPEND, [_encode(rows)])
+
+    async def _commit_deletions(self, ids: Sequence[str]) -> None:
+        await self._database.write("DELETE FROM sessions WHERE id IN (SELECT value FROM json_each(?))", [_encode(ids)])
+        await self._database.empty_log()
+
+
+def _header(session_id: str, stored: bytes) -> SessionHeader | None:
+    with suppress(ParError, UnicodeDecodeError):
+        if (header := SessionHeader.from_json(stored.decode())).id == session_id:
+            return header
+    return None
+
+
+@plugin(provides="session_storage")
+async def sqlite(ctx: Context, config: Config) -> AsyncIterator[SqliteStorage]:
+    storage = SqliteStorage(Path(os.path.realpath(config.path)))  # every link to a file must find the same leases
+    try:
+        yield storage
+    finally:
+        await storage.close()
