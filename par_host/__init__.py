@@ -2,6 +2,7 @@
 
 from par_host import capabilities
 from par_host.errors import CompositionError, Fault, ParError
+from par_host.invocation import Invocation, printable
 from par_host.kernel.context import Context
 from par_host.kernel.discovery import InstalledPlugin, installed_plugins
 from par_host.kernel.hooks import Hooks
@@ -75,6 +76,7 @@ __all__ = [
     "Image",
     "Input",
     "InstalledPlugin",
+    "Invocation",
     "Lease",
     "LogicalSession",
     "Message",
@@ -128,4 +130,5 @@ __all__ = [
     "new_id",
     "now_ms",
     "plugin",
+    "printable",
 ]

@@ -1,0 +1,86 @@
+"""What a subcommand of `par` receives."""
+
+import dataclasses
+import json
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from par_host.errors import CompositionError, Fault, ParError
+from par_host.kernel.composition import Composition
+from par_host.kernel.environment import Environment
+from par_host.kernel.host import Host, compose
+from par_host.kernel.mounts import Mount, select
+
+# C0 and C1 controls but tab and newline, and the marks that reorder a line.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Foreign text that cannot drive a terminal: carriage returns go, and other controls are spelled out."""
+    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+
+
+class Invocation:
+    """One call of `par`.
+
+    A `par_host.commands` entry point names a module with `configure(parser)` and `async def run(invocation)`, which
+    returns the exit code or None for 0. The first line of its docstring is its summary. Ctrl-C and SIGTERM cancel
+    `run`, and a `ParError` that leaves it is reported.
+    """
+
+    def __init__(self, args: Namespace, files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None) -> None:
+        self.args = args
+        self.files = tuple(files) or (Path("compose.toml"),)
+        """From `-c`, in order."""
+        self.overrides = dict(overrides or {})
+        """From `--set`."""
+        self.stdout = sys.stdout
+        """The real one, even while a command sends stray prints elsewhere."""
+        self._printed_json = False
+
+    def host(self, overrides: Mapping[str, Any] | None = None) -> Host:
+        """The host, checked but not started. The command's own `overrides` lie over those of `--set`."""
+        return Host.from_file(*self.files, overrides={**self.overrides, **(overrides or {})})
+
+    def selection(self) -> tuple[Sequence[Mount], Sequence[Fault]]:
+        """The mounts, and the faults that show without importing any plugin. It imports none, and never raises."""
+        composition = self._composition()
+        return [mount for mount, _ in select(composition, {})], composition.faults
+
+    def origin(self, *key: str) -> str:
+        """The file that set a key, as in `origin("agents", "assistant", "model")`."""
+        return self._composition().origin(key).label
+
+    def expand(self, text: str) -> str:
+        """Replace `${NAME}` as the first file would: from the environment, then from the .env beside it."""
+        return Environment(self.files[0].absolute().parent).expand(text)
+
+    def print_json(self, value: object) -> None:
+        """Print the call's one JSON value. Dataclasses become objects."""
+        print(json.dumps(value, indent=2, default=_plain), file=self.stdout, flush=True)
+        self._printed_json = True
+
+    def report(self, error: ParError) -> None:
+        """Show a failure on stderr and, under `--json`, as the JSON value unless that is out already."""
+        print(f"par: {printable(str(error))}", file=sys.stderr, flush=True)
+        if getattr(self.args, "json", False) and not self._printed_json:
+            names = ("category", "code", "message", "remedy", "retryable", "details")
+            faults = error.faults if isinstance(error, CompositionError) else ()
+            self.print_json({"error": {**{name: getattr(error, name) for name in names}, "faults": faults}})
+
+    def _composition(self) -> Composition:
+        composition = compose(self.files)
+        composition.add_overrides(self.overrides)
+        return composition
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.name[0] != "_"}
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, fallback=str)
