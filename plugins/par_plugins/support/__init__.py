@@ -1,0 +1,1 @@
+"""Code that several features share, a module a job."""

@@ -1,0 +1,76 @@
+"""Standard input, read without blocking the event loop or the process's exit."""
+
+import asyncio
+import codecs
+import os
+import sys
+import threading
+from concurrent.futures import Future
+
+from par_host import ParError
+
+MAX_BYTES = 16 * 2**20
+
+
+class NotText(ParError):
+    """Bytes that no likely encoding explains."""
+
+
+def is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+async def read_all() -> str:
+    data = bytearray()
+    while chunk := await _read():
+        data += chunk
+        _check_size(data)
+    return _decode(bytes(data))
+
+
+class Lines:
+    """A terminal's lines as they are typed, or those of a pipe or file."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+
+    async def next(self) -> str | None:
+        """None at the end. After `NotText`, the next call goes on behind that line."""
+        while b"\n" not in self._pending and (chunk := await _read()):
+            self._pending += chunk
+            _check_size(self._pending)
+        line, end, self._pending = self._pending.partition(b"\n")
+        return _decode(line).rstrip("\r") if line or end else None
+
+
+async def _read() -> bytes:
+    # A daemon thread on the bare descriptor: Python waits at exit for a pool's threads, and for a buffer's lock.
+    future: Future[bytes] = Future()
+
+    def read() -> None:
+        try:
+            future.set_result(os.read(sys.stdin.fileno(), 2**20) if sys.stdin else b"")
+        except OSError as error:
+            future.set_exception(ParError(f"Standard input cannot be read ({error}).", remedy="Pipe text into it."))
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=read, name="par-stdin", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _check_size(data: bytes | bytearray) -> None:
+    if len(data) > MAX_BYTES:
+        raise ParError("The input is over the limit of 16 MB.", remedy="Send less.")
+
+
+def _decode(data: bytes) -> str:
+    """UTF-8, UTF-16 with a byte-order mark as PowerShell writes it, or else the terminal's own encoding."""
+    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if marked else ("utf-8-sig", sys.stdin.encoding if sys.stdin else "utf-8"):
+        try:
+            text = data.decode(encoding)
+        except UnicodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise NotText("The input is not UTF-8 text.", remedy="Convert it to UTF-8.")

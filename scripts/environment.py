@@ -1,0 +1,161 @@
+"""The checkout's .venv, made and kept up to date for scripts/par and scripts/test.
+
+Any Python 3.8 or newer may run this; it then looks for one that par-host supports.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+BIN = VENV / "bin"
+STAMP = VENV / "par-setup.json"
+"""What is installed. While pip runs it has no digest, so an interrupted set-up shows."""
+
+
+def say(text):
+    print(f"[setup] {text}", file=sys.stderr, flush=True)
+
+
+def fail(text):
+    say(text)
+    sys.exit(1)
+
+
+def has(*extras):
+    stamp = _read_stamp() or {}
+    intact = (BIN / "python").exists() and (BIN / "par").exists()
+    return intact and stamp.get("digest") == _digest() and set(extras) <= set(stamp["extras"])
+
+
+def install(*extras):
+    """Make sure that .venv holds this checkout with these extras, and those that it had before."""
+    if has(*extras):
+        return
+    with _lock() as lock:
+        if has(*extras):
+            return
+        stamp = _read_stamp()
+        wanted = sorted({*extras, *(stamp["extras"] if stamp else ())})
+        # pip may take a half-unpacked package for a whole one, and a moved .venv points at its old place.
+        if not (BIN / "python").exists() or (stamp and (not stamp["digest"] or stamp["root"] != str(ROOT))):
+            _create(lock)
+            stamp = None
+        if not _is_supported(BIN / "python"):
+            fail(f"{VENV} is not Python 3.11 or newer. Delete it, and run this again.")
+        _write_stamp(None, stamp["extras"] if stamp else [])
+        target = f".[{','.join(wanted)}]" if wanted else "."
+        say(f"Installing {target} into {VENV}.")
+        if not (BIN / "pip").exists():
+            _run([BIN / "python", "-m", "ensurepip", "--default-pip"], lock)
+        pip = [BIN / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        status = _run([*pip, "--constraint", "constraints.txt", "--editable", target], lock)
+        if status == 0:
+            _write_stamp(_digest(), wanted)
+            return
+        if status > 0:  # pip gave up by itself, so what worked before still does
+            _write_stamp(stamp["digest"] if stamp else "incomplete", stamp["extras"] if stamp else [])
+        fail("pip failed, for the reason above. Run this again to retry.")
+
+
+def has_local_model():
+    return has("local") and _has_openmp()
+
+
+def install_local_model():
+    install("local")
+    if not _has_openmp():
+        install_system_packages("libgomp1")
+
+
+def install_system_packages(*packages):
+    """With apt, and only as root. Anyone else is told what to install."""
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        fail(f"This needs the system's {', '.join(packages)}. On Debian or Ubuntu: apt install {' '.join(packages)}")
+    say(f"Installing {', '.join(packages)} with apt.")
+    apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    with _lock() as lock:
+        _run([*apt, "update"], lock)
+        if _run([*apt, "install", "--no-install-recommends", *packages], lock):
+            fail("apt failed, for the reason above.")
+
+
+def _has_openmp():
+    """Only the Linux wheel of llama.cpp takes it from the system."""
+    try:
+        ctypes.CDLL("libgomp.so.1")
+    except OSError:
+        return sys.platform != "linux"
+    return True
+
+
+def _create(lock):
+    newer = (shutil.which(f"python3.{minor}") for minor in range(11, 30))
+    python = next((found for found in (sys.executable, *newer) if found and _is_supported(found)), None)
+    if python is None:
+        fail("par-host needs Python 3.11 or newer, and none is on PATH.")
+    python = os.path.realpath(python)  # it may be the one inside the .venv that is about to go
+    say(f"Creating {VENV}.")
+    discarded = ROOT / ".venv-discarded"
+    shutil.rmtree(discarded, ignore_errors=True)
+    if VENV.exists():
+        VENV.rename(discarded)  # at one stroke, so that no half of it is ever taken for a whole
+        shutil.rmtree(discarded, ignore_errors=True)
+    VENV.mkdir()
+    _write_stamp(None, [])
+    if _run([python, "-m", "venv", VENV], lock):
+        fail("Python could not create it. On Debian or Ubuntu, install python3-venv.")
+
+
+def _is_supported(python):
+    probe = [python, "-c", "import sys; sys.exit(sys.version_info < (3, 11))"]
+    return subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
+def _run(command, lock):
+    """Standard input and output belong to `par`. The child shares the lock, in case it outlives this process."""
+    return subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[lock]).returncode
+
+
+@contextlib.contextmanager
+def _lock():
+    descriptor = os.open(__file__, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("Waiting for another set-up to finish.")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    except KeyboardInterrupt:
+        say("Interrupted. The next run starts the set-up again.")
+        sys.exit(130)
+    finally:
+        os.close(descriptor)
+
+
+def _digest():
+    files = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    return hashlib.sha256(os.fsencode(ROOT) + files).hexdigest()
+
+
+def _read_stamp():
+    """None for a .venv that these scripts did not make. That one is added to, and never replaced."""
+    try:
+        return json.loads(STAMP.read_text())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        return {"digest": None, "extras": [], "root": str(ROOT)}
+
+
+def _write_stamp(digest, extras):
+    STAMP.write_text(json.dumps({"digest": digest, "extras": extras, "root": str(ROOT)}))
