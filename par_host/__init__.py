@@ -45,6 +45,7 @@ from par_host.services.session_storage import (
 from par_host.services.sessions import (
     ALL_SCOPES,
     DEFAULT_SCOPE,
+    LOG_VERSION,
     AnyScope,
     LogicalSession,
     Replace,
@@ -54,6 +55,7 @@ from par_host.services.sessions import (
     Surface,
     SurfaceIntent,
     TurnState,
+    check_name,
     now_ms,
 )
 from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
@@ -61,6 +63,7 @@ from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolSe
 __all__ = [
     "ALL_SCOPES",
     "DEFAULT_SCOPE",
+    "LOG_VERSION",
     "PLUGIN_API",
     "Agent",
     "AgentService",
@@ -126,6 +129,7 @@ __all__ = [
     "TurnState",
     "Usage",
     "capabilities",
+    "check_name",
     "installed_plugins",
     "new_id",
     "now_ms",

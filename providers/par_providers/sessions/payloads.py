@@ -1,0 +1,121 @@
+"""The data of the runtime's own event types. Further keys are allowed, and kept."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from par_host import Image, Message, SessionEvent, ToolCall, Usage
+
+Id = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0)]
+
+
+class TurnStart(TypedDict):
+    agent: str
+    request_id: NotRequired[Id]
+    digest: NotRequired[str]
+
+
+class TurnEnd(TypedDict):
+    status: Literal["completed", "failed", "cancelled", "interrupted"]
+    error: NotRequired[dict[str, Any]]
+
+
+class Empty(TypedDict):
+    pass
+
+
+class ImagePart(TypedDict):
+    image: Id
+
+
+class UserMessage(TypedDict):
+    content: str | list[str | ImagePart]
+    source: NotRequired[str]
+
+
+class Call(TypedDict):
+    id: Id
+    name: str
+    arguments: str
+    provider_id: NotRequired[str | None]
+
+
+class AssistantMessage(TypedDict):
+    content: str
+    tool_calls: NotRequired[list[Call]]
+    reasoning: NotRequired[str]
+    provider: NotRequired[str]
+    state: NotRequired[str]
+    model: NotRequired[str]
+    finish: NotRequired[str]
+    usage: NotRequired[dict[str, Count]]
+    ms: NotRequired[Count]
+
+
+class ToolStart(TypedDict):
+    call_id: Id
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolEnd(TypedDict):
+    call_id: Id
+    content: str
+    is_error: NotRequired[bool]
+    code: NotRequired[str | None]
+    ms: NotRequired[Count]
+
+
+class RequestHeader(TypedDict):
+    model: str
+    instructions: str
+    tools: list[dict[str, Any]]
+    settings: dict[str, Any]
+
+
+PAYLOADS: dict[str, type] = {
+    "turn/start": TurnStart,
+    "turn/wait": Empty,
+    "turn/resume": Empty,
+    "turn/end": TurnEnd,
+    "request/header": RequestHeader,
+    "user/message": UserMessage,
+    "assistant/message": AssistantMessage,
+    "tool/call": ToolStart,
+    "tool/result": ToolEnd,
+}
+RESERVED = frozenset({"session", *(name.partition("/")[0] for name in PAYLOADS)})
+MESSAGES = frozenset({"user/message", "assistant/message", "tool/result"})
+
+
+@cache
+def validator(event_type: str) -> TypeAdapter[Any]:
+    return TypeAdapter(PAYLOADS[event_type])
+
+
+def message_of(event: SessionEvent) -> Message:
+    data = event.data
+    content = data["content"]
+    if event.type == "tool/result":
+        return Message("tool", (content,), call_id=data["call_id"], is_error=data.get("is_error", False))
+    if event.type == "user/message":
+        parts = [content] if isinstance(content, str) else content
+        return Message(
+            "user", tuple([p if isinstance(p, str) else Image(p["image"]) for p in parts]), data.get("source")
+        )
+    calls = [ToolCall(c["name"], c["arguments"], c["id"], c.get("provider_id")) for c in data.get("tool_calls", ())]
+    return Message(
+        "assistant",
+        (content,) if content else (),
+        tool_calls=tuple(calls),
+        reasoning=data.get("reasoning", ""),
+        provider=data.get("provider"),
+        state=data.get("state"),
+    )
+
+
+def usage_of(counts: dict[str, int] | None) -> Usage | None:
+    return None if counts is None else Usage(*[counts.get(name, 0) for name in Usage.__slots__])

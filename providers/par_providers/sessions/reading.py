@@ -1,0 +1,108 @@
+"""Reading a stored log, and no more of it than is needed."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from par_host import LOG_VERSION, ParError, SessionEvent, SessionHeader, SessionStorageReader
+from par_providers.sessions.records import Invalid, decode, may_have_checkpoint
+from par_providers.sessions.state import LogState
+
+PAGE = 512
+
+
+class LogReader:
+    """One stored session. Any damage that it meets is `session_corrupt`, with the id and the position."""
+
+    def __init__(self, storage: SessionStorageReader, header: SessionHeader) -> None:
+        if header.version > LOG_VERSION:
+            raise ParError(
+                f"The session {header.id!r} has log format {header.version}, and this par-host reads {LOG_VERSION}.",
+                category="unsupported",
+                code="unsupported_format",
+                remedy="Upgrade par-host.",
+            )
+        self._storage, self._id = storage, header.id
+
+    async def records(self, start: int, stop: int) -> Sequence[str]:
+        """Exactly this range, which the session is known to have."""
+        records = await self._storage.read(self._id, start, stop) if start < stop else ()
+        if len(records) != max(stop - start, 0):
+            raise self._damage(start + len(records), "the record is missing")
+        return records
+
+    def decode(self, record: str, seq: int) -> tuple[SessionEvent, Any]:
+        try:
+            return decode(record, seq)
+        except Invalid as error:
+            raise self._damage(seq, str(error)) from None
+
+    async def load(self, length: int) -> tuple[LogState, str | None]:
+        """The state after `length` events, and the last record. It reads back only to the latest checkpoint."""
+        state, start = LogState(), length
+        tail: deque[str] = deque()
+        last = None
+        while start and not state.seq:
+            for record in reversed(await self.records(max(start - PAGE, 0), start)):
+                last = last or record
+                if may_have_checkpoint(record) and (checkpoint := self.decode(record, start - 1)[1]):
+                    with self._checking(start - 1):
+                        state.restore(start - 1, checkpoint, await self._named_by(checkpoint, start))
+                    break
+                tail.appendleft(record)
+                start -= 1
+        self.fold(state, tail)
+        return state, last
+
+    def fold(self, state: LogState, records: Iterable[str]) -> None:
+        for record in records:
+            event, checkpoint = self.decode(record, state.seq)
+            try:
+                state.apply(event, len(record))
+            except Invalid as error:
+                raise self._damage(event.seq, str(error)) from None
+            if checkpoint:
+                with self._checking(event.seq):
+                    state.passed(checkpoint)
+
+    async def read_requests(self, state: LogState) -> None:
+        """Follow the checkpoints back, until `state.requests` has every request id."""
+        while (seq := state.unread_requests) is not None:
+            (record,) = await self.records(seq, seq + 1)
+            with self._checking(seq):
+                checkpoint = self.decode(record, seq)[1]
+                for request_id, start in checkpoint["requests"].items():
+                    state.requests.setdefault(request_id, start)
+                if (earlier := checkpoint["earlier_requests"]) is not None and earlier >= seq:
+                    raise ValueError("it points forward")
+                state.unread_requests = earlier
+
+    async def _named_by(self, checkpoint: Any, stop: int) -> dict[int, tuple[SessionEvent, int]]:
+        wanted = deque(sorted({*checkpoint["surface"], checkpoint["header"]} - {None}))
+        events = {}
+        while wanted:
+            seqs = [wanted.popleft()]
+            while wanted and wanted[0] - seqs[-1] <= 16 and len(seqs) < PAGE:  # near ones share a read
+                seqs.append(wanted.popleft())
+            records = await self.records(seqs[0], min(seqs[-1] + 1, stop))
+            for seq in seqs:
+                record = records[seq - seqs[0]]
+                events[seq] = (self.decode(record, seq)[0], len(record))
+        return events
+
+    @contextmanager
+    def _checking(self, seq: int) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise self._damage(seq, f"its checkpoint cannot be used ({type(error).__name__}: {error})") from error
+
+    def _damage(self, seq: int, cause: str) -> ParError:
+        return ParError(
+            f"The session {self._id!r} is damaged at seq {seq}: {cause}.",
+            category="external_failure",
+            code="session_corrupt",
+            remedy="Restore it from a backup, or delete it.",
+            details={"session_id": self._id, "seq": seq},
+        )

@@ -1,0 +1,109 @@
+"""Events to records and back. An append decodes what it encoded, so what it accepts, a load accepts."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from par_host import ParError, Replace, SessionEvent, SurfaceIntent
+from par_providers.sessions.payloads import MESSAGES, PAYLOADS, RESERVED, validator
+
+MAX_RECORD_BYTES = 32 * 2**20
+MAX_DEPTH = 100
+_TYPE = re.compile(r"[\w.-]{1,64}/[\w./-]{1,128}", re.ASCII)
+_CHECKPOINT = ',"checkpoint":'
+_dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
+
+
+class Invalid(Exception):
+    """An event that the log cannot hold: the caller's mistake in an append, damage in a load."""
+
+
+def encode(seq: int, event_type: str, time: int, data: Mapping[str, Any], intent: SurfaceIntent | None) -> str:
+    envelope = {"seq": seq, "type": event_type, "time": time, "data": data}
+    if intent is not None:
+        envelope["surface"] = [intent.start, intent.end] if isinstance(intent, Replace) else intent
+    try:
+        record = _dumps(_plain(envelope, 0))
+    except ValueError as error:
+        raise Invalid(f"it is not JSON ({error})") from None
+    if record.isascii():
+        size = len(record)
+    else:  # half of a surrogate pair cannot be stored or sent, so it becomes U+FFFD
+        record = record.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        size = len(record.encode())
+    if size > MAX_RECORD_BYTES:
+        raise ParError(
+            f"This {event_type} event has {size:,} bytes, over the limit of {MAX_RECORD_BYTES // 2**20} MB.",
+            code="event_too_large",
+            remedy="Keep large content elsewhere, and log a reference to it.",
+        )
+    return record
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """Refuse what `json` would change in silence or could not read back."""
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it has a cycle, or over {MAX_DEPTH} levels")
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, depth + 1) for item in value]
+    if not isinstance(value, (dict, Mapping)):
+        raise ValueError(f"it holds a {type(value).__name__}")
+    plain = {}
+    for key, item in value.items():
+        if not isinstance(key, str):
+            raise ValueError(f"it has a key of type {type(key).__name__}")
+        plain[key] = item if type(item) is str else _plain(item, depth + 1)
+    return plain
+
+
+def decode(record: str, seq: int) -> tuple[SessionEvent, Any]:
+    """The event at `seq`, and the checkpoint that rides with it, if any."""
+    try:
+        envelope = from_json(record, allow_inf_nan=False, cache_strings="keys")
+        found, kind, time, data = envelope["seq"], envelope["type"], envelope["time"], envelope["data"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise Invalid(f"it is not an event ({type(error).__name__}: {error})") from None
+    if found != seq:
+        raise Invalid(f"it has seq {found!r}, where {seq} is expected")
+    if type(time) is not int or type(data) is not dict or type(kind) is not str:
+        raise Invalid("it needs a string as its type, a whole number as its time and a mapping as its data")
+    if kind in PAYLOADS:
+        try:
+            validator(kind).validate_python(data, strict=True)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise Invalid(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    elif not _TYPE.fullmatch(kind):
+        raise Invalid("its type needs a namespace, as in 'billing/charged'")
+    elif kind.partition("/")[0] in RESERVED:
+        raise Invalid(f"{kind!r} is in one of the runtime's namespaces, but is none of its types")
+    return SessionEvent(seq, kind, time, data, _intent(kind, envelope.get("surface"))), envelope.get("checkpoint")
+
+
+def _intent(kind: str, stored: Any) -> SurfaceIntent | None:
+    if stored is None:
+        if kind in MESSAGES and kind != "tool/result":  # the result of a call that no model made is only logged
+            raise Invalid('a message needs a surface intent: "append" or a Replace')
+        return None
+    if kind not in MESSAGES:
+        raise Invalid("only messages take a surface intent")
+    if stored == "append":
+        return "append"
+    if type(stored) is list and [type(end) for end in stored] == [int, int]:
+        return Replace(*stored)
+    raise Invalid('its surface intent is neither "append" nor a Replace of two seqs')
+
+
+def with_checkpoint(record: str, checkpoint: Mapping[str, Any]) -> str:
+    """A checkpoint rides in an ordinary record, so it takes no seq and no reader meets it."""
+    return f"{record[:-1]}{_CHECKPOINT}{_dumps(checkpoint)}}}"
+
+
+def may_have_checkpoint(record: str) -> bool:
+    return _CHECKPOINT in record

@@ -1,0 +1,316 @@
+"""The registry of live sessions, and the leases behind them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from functools import partial
+
+from pydantic import BaseModel, Field
+
+from par_host import (
+    ALL_SCOPES,
+    DEFAULT_SCOPE,
+    AnyScope,
+    Lease,
+    LogicalSession,
+    ParError,
+    SessionHeader,
+    SessionStorage,
+    StoredSession,
+    check_name,
+    new_id,
+    now_ms,
+)
+from par_providers.sessions.queues import Queues
+from par_providers.sessions.reading import LogReader
+from par_providers.sessions.session import Session
+from par_providers.sessions.state import LogState
+from par_providers.sessions.warm import Warm, WarmCache
+from par_providers.sessions.writing import LogWriter
+
+logger = logging.getLogger("par_host.sessions")
+_blocks: ContextVar[tuple[object, ...]] = ContextVar("exclusive_blocks", default=())
+Admit = Callable[[SessionHeader | None], object]
+"""Sees the header under an id, or None, and raises if the caller may not go on."""
+
+
+class Config(BaseModel):
+    wait: float = Field(default=30, ge=0, description="Seconds to wait for a session that another holds.")
+    warm_sessions: int = Field(default=1000, ge=0, description="How many closed sessions stay in memory.")
+    warm_mb: float = Field(default=64, ge=0, description="How much message text these may hold together.")
+
+
+class Sessions:
+    def __init__(self, storage: SessionStorage, config: Config) -> None:
+        self._storage, self._wait = storage, config.wait
+        self._live: dict[str, Session] = {}
+        self._leases: dict[str, Lease] = {}
+        self._warm = WarmCache(config.warm_sessions, config.warm_mb * 2**20)
+        self._opening, self._turns = Queues(), Queues()
+        self._block_of: dict[str, object] = {}
+        self._closing: set[asyncio.Task[ParError | None]] = set()
+        self._stopped = False
+
+    async def create(
+        self,
+        id: str | None = None,
+        *,
+        scope: AnyScope = DEFAULT_SCOPE,
+        kind: str = "conversation",
+        parent: LogicalSession | None = None,
+    ) -> Session:
+        header = _new_header(id, parent.header.scope if parent else scope, kind, parent)
+        try:
+            session = await self._take(header.id, partial(_must_be_new, header.id), header, min(self._wait, 1))
+        except ParError as error:
+            raise _exists(header.id) if error.code == "session_busy" else error from None  # another is making it
+        try:
+            await session._writer.flush()
+        except BaseException:
+            self._let_go(session)
+            raise
+        return session
+
+    async def open(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Session:
+        session = await self._take(id, _in_scope(id, scope, must_exist=True), None, self._wait)
+        if session._holders == 1 and not session._writer.lost:  # so no turn is live
+            _end_cut_off_turn(session)
+        return session
+
+    @asynccontextmanager
+    async def exclusive(
+        self, id: str | None, *, scope: AnyScope = DEFAULT_SCOPE, create: bool = False, kind: str = "conversation"
+    ) -> AsyncIterator[Session]:
+        header = _new_header(id, scope, kind) if create else None
+        id = header.id if header else check_name("session id", id)
+        admit, deadline, outer = _in_scope(id, scope, must_exist=not create), self._deadline(), _blocks.get()
+        if id in self._live:
+            admit(self._live[id].header)  # before waiting, since "busy" would betray another scope's session
+        if self._block_of.get(id) in outer:
+            raise ParError(
+                f"A turn of the session {id!r} was started from inside one of its own, and would wait forever.",
+                code="session_reentered",
+                remedy="Use another session for the inner turn.",
+            )
+        if not await self._turns.enter(id, self._wait):
+            raise self._busy(id)
+        try:
+            session = await self._take(id, admit, header, max(deadline - time.monotonic(), 0))
+            self._block_of[id] = block = object()
+            _blocks.set((*outer, block))
+            try:
+                yield session
+            except BaseException:
+                try:
+                    await self.close(session)
+                except ParError as error:  # the first failure is the one to raise
+                    logger.warning("The session %r was closed with events unwritten: %s", id, error)
+                raise
+            await self.close(session)
+        finally:
+            _blocks.set(outer)
+            self._block_of.pop(id, None)
+            self._turns.leave(id)
+
+    async def claim(self, kind: str) -> Session | None:
+        after = None
+        while page := await self._storage.list(kind=kind, due_by=now_ms(), after=after):
+            after = page[-1].header.id
+            for stored in sorted(page, key=lambda stored: stored.wake_at or 0):
+                if session := await self._claim(stored.header.id):
+                    return session
+        return None
+
+    async def _claim(self, id: str) -> Session | None:
+        if id in self._live or id in self._opening or id in self._turns:
+            return None
+        try:
+            session = await self._take(id, _in_scope(id, ALL_SCOPES, must_exist=True), None, 0)
+        except ParError as error:
+            if error.code in ("session_corrupt", "unsupported_format"):
+                logger.error("A session that is due cannot be claimed: %s", error)
+            elif error.code not in ("session_busy", "session_not_found"):
+                raise
+            return None
+        if session.wake_at is not None and session.wake_at <= now_ms():
+            return session
+        await self.close(session)  # another did the work between the listing and the lease
+        return None
+
+    async def flush(self, session: LogicalSession) -> None:
+        own = _own(session)
+        own._check_open()
+        await own._writer.flush()
+
+    async def close(self, session: LogicalSession) -> None:
+        own = _own(session)
+        if closing := self._let_go(own):
+            if failure := await asyncio.shield(closing):
+                raise failure
+        elif own._holders:
+            await own._writer.flush()
+
+    async def delete(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
+        # A damaged header hides the scope, so only ALL_SCOPES can delete such a session.
+        admit = _in_scope(id, scope, must_exist=True)
+        lease, _ = await self._lease(id, admit, self._wait, lenient=scope is ALL_SCOPES)
+        try:
+            self._warm.drop(id)
+            await self._storage.delete(lease)
+        finally:
+            await self._storage.release(lease)
+
+    def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Session | None:
+        session = self._live.get(id)
+        return session if session and scope in (ALL_SCOPES, session.header.scope) else None
+
+    def list(self, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence[Session]:
+        return [session for session in self._live.values() if scope in (ALL_SCOPES, session.header.scope)]
+
+    async def shut_down(self) -> None:
+        """Flush and close whatever is still open. One failure keeps no other session from being written."""
+        self._stopped = True
+        for session in self.list(scope=ALL_SCOPES):
+            session._holders = 1
+            self._let_go(session)
+        for failure in await asyncio.gather(*self._closing):
+            if failure:
+                raise failure
+
+    async def _take(self, id: str, admit: Admit, new: SessionHeader | None, wait: float) -> Session:
+        """Share the live session, or lease and load it. `new` is its header if it does not exist."""
+        deadline = time.monotonic() + wait
+        if not await self._opening.enter(check_name("session id", id), wait):
+            raise self._busy(id)
+        try:
+            if session := self._live.get(id):
+                admit(session.header)
+                session._holders += 1
+                return session
+            lease, stored = await self._lease(id, admit, max(deadline - time.monotonic(), 0))
+            try:
+                header = stored.header if stored else new
+                assert header, "admit refuses a missing session unless it is to be made"
+                reader = LogReader(self._storage, header)
+                state, last = await self._warm.take(stored, reader) if stored else (LogState(), None)
+                self._check_running()
+            except BaseException:
+                await self._storage.release(lease)
+                raise
+            session = Session(header, stored, state, last, reader, LogWriter(self._storage, lease, header, stored))
+            self._live[id], self._leases[id] = session, lease
+            return session
+        finally:
+            self._opening.leave(id)
+
+    async def _lease(
+        self, id: str, admit: Admit, wait: float, *, lenient: bool = False
+    ) -> tuple[Lease, StoredSession | None]:
+        async def look() -> StoredSession | None:
+            try:
+                stored = await self._storage.stat(id)
+            except ParError as error:
+                if lenient and error.code == "session_corrupt":
+                    return None
+                raise
+            admit(stored.header if stored else None)
+            return stored
+
+        self._check_running()
+        lease = await self._storage.acquire(check_name("session id", id), 0)
+        if lease is None and wait:
+            await look()  # a caller who will be refused is refused at once
+            lease = await self._storage.acquire(id, wait)
+        if lease is None:
+            await look()
+            raise self._busy(id)
+        try:
+            return lease, await look()
+        except BaseException:
+            await self._storage.release(lease)
+            raise
+
+    def _let_go(self, session: Session) -> "asyncio.Task[ParError | None] | None":
+        """Drop one hold. After the last, the returned task writes what is left and frees the lease."""
+        if session._holders != 1:
+            session._holders = max(session._holders - 1, 0)
+            return None
+        session._holders = 0
+        del self._live[session.id]
+        closing = session._writer.close(partial(self._release, session, self._leases.pop(session.id)))
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        return closing
+
+    async def _release(self, session: Session, lease: Lease) -> None:
+        writer = session._writer
+        if writer.revision and not writer.queue and not writer.lost:
+            self._warm.put(Warm(session.header, writer.revision, session._state, session._last_record))
+        try:
+            await self._storage.release(lease)
+        except Exception as error:  # the events are safe, and a store that cannot be reached drops its leases
+            logger.warning("The lease of %r could not be released: %s", session.id, error)
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self._wait
+
+    def _check_running(self) -> None:
+        if self._stopped:
+            raise ParError("The host has stopped.", code="host_not_running", remedy="Use it inside `async with`.")
+
+    def _busy(self, id: str) -> ParError:
+        return ParError(
+            f"The session {id!r} is held by another turn or process.",
+            category="timeout",
+            code="session_busy",
+            retryable=True,
+            remedy=f"Try again later, or raise services.sessions.wait (now {self._wait:g} seconds).",
+        )
+
+
+def _new_header(id: str | None, scope: AnyScope, kind: str, parent: LogicalSession | None = None) -> SessionHeader:
+    id, scope = new_id("s") if id is None else id, DEFAULT_SCOPE if scope is ALL_SCOPES else scope
+    if parent:
+        return SessionHeader(id, scope, kind, parent=parent.id, depth=parent.header.depth + 1)
+    return SessionHeader(id, scope, kind)
+
+
+def _in_scope(id: str, scope: AnyScope, *, must_exist: bool) -> Admit:
+    if scope is not ALL_SCOPES:
+        check_name("scope", scope)
+
+    def admit(header: SessionHeader | None) -> None:
+        if must_exist if header is None else scope not in (ALL_SCOPES, header.scope):
+            where = "" if scope is ALL_SCOPES else f" in the scope {scope!r}"
+            raise ParError(
+                f"There is no session {id!r}{where}.", code="session_not_found", remedy="Check the id and the scope."
+            )
+
+    return admit
+
+
+def _must_be_new(id: str, header: SessionHeader | None) -> None:
+    if header:
+        raise _exists(id)
+
+
+def _exists(id: str) -> ParError:
+    return ParError(f"The session id {id!r} is taken.", code="session_exists", remedy="Open it, or choose another id.")
+
+
+def _end_cut_off_turn(session: Session) -> None:
+    status = session.turn.status if session.turn else None
+    if status != "waiting":
+        session.repair()
+    if status == "running":  # it stays due, if it was, so that a worker can still continue it
+        listed = "interrupted" if session.status == "running" else session.status
+        session.append("turn/end", {"status": "interrupted"}, status=listed, wake_at=session.wake_at)
+
+
+def _own(session: LogicalSession) -> Session:
+    if not isinstance(session, Session):
+        raise ParError(f"{session!r} is not a session.", remedy="Pass what `create` or `open` returned.")
+    return session

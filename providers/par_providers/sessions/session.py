@@ -1,0 +1,134 @@
+"""The `LogicalSession`: state in memory, with a reader and a writer behind it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from par_host import (
+    ParError,
+    SessionEvent,
+    SessionHeader,
+    StoredSession,
+    Surface,
+    SurfaceIntent,
+    TurnState,
+    check_name,
+    now_ms,
+)
+from par_providers.sessions import records
+from par_providers.sessions.reading import LogReader
+from par_providers.sessions.state import LogState
+from par_providers.sessions.writing import Entry, LogWriter
+
+NOT_STARTED = "Not started: the run stopped before this tool began, so it had no effect. Call it again if you need it."
+OUTCOME_UNKNOWN = (
+    "Outcome unknown: the run stopped after this tool had started, so it may or may not have taken effect. "
+    "Find out before you call it again."
+)
+
+
+class Session:
+    def __init__(
+        self,
+        header: SessionHeader,
+        stored: StoredSession | None,
+        state: LogState,
+        last_record: str | None,
+        reader: LogReader,
+        writer: LogWriter,
+    ) -> None:
+        self.id, self.header = header.id, header
+        self.status, self.wake_at = (stored.status, stored.wake_at) if stored else (None, None)
+        self._state, self._last_record, self._reader, self._writer = state, last_record, reader, writer
+        self._holders = 1
+
+    @property
+    def seq(self) -> int:
+        return self._state.seq
+
+    @property
+    def surface(self) -> Surface:
+        return self._state.surface
+
+    @property
+    def turn(self) -> TurnState | None:
+        return self._state.turn
+
+    @property
+    def request_header(self) -> Mapping[str, Any] | None:
+        return from_json(self._state.header_json) if self._state.header_json else None
+
+    def append(
+        self,
+        type: str,
+        data: Mapping[str, Any],
+        surface_intent: SurfaceIntent | None = None,
+        *,
+        status: str | None = None,
+        wake_at: int | None = None,
+    ) -> SessionEvent:
+        self._check_open()
+        if self._writer.lost:
+            raise self._writer.lost
+        if status is not None:
+            check_name("status", status)
+        state, time = self._state, now_ms()
+        try:
+            if wake_at is not None and (wake_at.__class__ is not int or not 0 <= wake_at < 2**53):
+                raise records.Invalid("wake_at must be whole milliseconds since the epoch")
+            record = records.encode(state.seq, type, time, data, surface_intent)
+            event, _ = records.decode(record, state.seq)
+            state.apply(event, len(record))
+        except records.Invalid as error:
+            raise ParError(
+                f"The event {repr(type)[:200]} was refused at seq {state.seq} of {self.id!r}: {error}.",
+                code="invalid_event",
+                remedy="Correct it and append it again; the log is unchanged.",
+            ) from None
+        if checkpoint := state.checkpoint():
+            record = records.with_checkpoint(record, checkpoint)
+        if status is not None or wake_at is not None:
+            self.status, self.wake_at = status or self.status, wake_at
+        self._last_record = record
+        self._writer.add(Entry(record, time, self.status, self.wake_at))
+        return event
+
+    def repair(self) -> None:
+        for call_id in list(self._state.pending):
+            started = call_id in self._state.started
+            code, content = ("outcome_unknown", OUTCOME_UNKNOWN) if started else ("not_started", NOT_STARTED)
+            self.append(
+                "tool/result", {"call_id": call_id, "content": content, "is_error": True, "code": code}, "append"
+            )
+
+    async def event_at(self, seq: int) -> SessionEvent | None:
+        events = await self.snapshot_events(seq, check_seq(seq) + 1)
+        return events[0] if events else None
+
+    async def snapshot_events(self, start: int = 0, stop: int | None = None) -> Sequence[SessionEvent]:
+        self._check_open()
+        start, stop = check_seq(start), self.seq if stop is None else min(check_seq(stop), self.seq)
+        durable = self._writer.durable  # taken with the queue in one step, since the writer moves both
+        queued = [entry.record for entry in self._writer.queue[max(start - durable, 0) : max(stop - durable, 0)]]
+        stored = await self._reader.records(start, min(stop, durable))
+        return [self._reader.decode(record, seq)[0] for seq, record in enumerate([*stored, *queued], start)]
+
+    async def find_request(self, request_id: str) -> int | None:
+        self._check_open()
+        if request_id not in self._state.requests:
+            await self._reader.read_requests(self._state)
+        return self._state.requests.get(request_id)
+
+    def _check_open(self) -> None:
+        if not self._holders:
+            raise ParError(f"The session {self.id!r} is closed.", code="session_closed", remedy="Open it again.")
+
+    def __repr__(self) -> str:
+        return f"<session {self.id!r} at seq {self.seq}>"
+
+
+def check_seq(seq: int) -> int:
+    if type(seq) is not int or seq < 0:
+        raise ParError(f"{seq!r} is not a seq.", remedy="Use a whole number, 0 or more.")
+    return seq

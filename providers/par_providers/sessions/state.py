@@ -1,0 +1,183 @@
+"""What a log amounts to: its surface and its latest turn, folded one event at a time."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from par_host import Message, Replace, SessionEvent, Surface, ToolCall, TurnState
+from par_providers.sessions.payloads import message_of, usage_of
+from par_providers.sessions.records import Invalid
+
+SLACK = 256
+"""A checkpoint is due once a load would read this many records more than four times the surface."""
+
+
+class LogState:
+    """`apply` checks before it changes anything, so a refused event leaves no trace."""
+
+    def __init__(self) -> None:
+        self.seq = 0
+        self.turn: TurnState | None = None
+        self.header_seq: int | None = None
+        self.header_json: str | None = None
+        self.pending: dict[str, ToolCall] = {}
+        self.started: set[str] = set()
+        self.weight = 0
+        """The size of the records on the surface."""
+        self.requests: dict[str, int] = {}
+        self.unread_requests: int | None = None
+        """The latest checkpoint whose request ids are not yet in `requests`."""
+        self._messages: list[Message] = []
+        self._seqs: list[int] = []
+        self._sizes: list[int] = []
+        self._surface: Surface | None = None
+        self._load_cost = 0
+        # Each checkpoint lists only the request ids since the last, and points back, so that the log grows linearly.
+        self._new_requests: dict[str, int] = {}
+        self._listed_requests: int | None = None
+
+    @property
+    def surface(self) -> Surface:
+        if self._surface is None:
+            pending = tuple(self.pending.values())
+            self._surface = Surface(tuple(self._messages), tuple(self._seqs), pending, frozenset(self.started))
+        return self._surface
+
+    @property
+    def turn_is_open(self) -> bool:
+        return self.turn is not None and self.turn.status in ("running", "waiting")
+
+    def apply(self, event: SessionEvent, size: int) -> None:
+        if event.surface_intent == "append":
+            self._append(event, size)
+        elif event.surface_intent:
+            self._replace(event, event.surface_intent, size)
+        elif event.type == "tool/call" and event.data["call_id"] in self.pending:
+            self.started.add(event.data["call_id"])
+            self._surface = None
+        elif event.type == "tool/result" and event.data["call_id"] in self.pending:
+            raise Invalid('the result of a pending call needs the surface intent "append"')
+        elif event.type == "request/header":
+            self._set_header(event)
+        elif event.type.startswith("turn/"):
+            self._move_turn(event)
+        self.seq += 1
+        self._load_cost += 1
+
+    def _append(self, event: SessionEvent, size: int) -> None:
+        message, position = message_of(event), len(self._messages)
+        if message.role == "tool":
+            if message.call_id not in self.pending:
+                raise Invalid(f"no call {message.call_id!r} is waiting for a result")
+            position = self._asker() + 1
+            for call in self._messages[position - 1].tool_calls:
+                if call.id == message.call_id:
+                    break
+                position += call.id not in self.pending
+            del self.pending[message.call_id]
+            self.started.discard(message.call_id)
+        elif message.role == "assistant":
+            self._need_answers()
+            calls = {call.id: call for call in message.tool_calls}
+            if len(calls) != len(message.tool_calls):
+                raise Invalid("two of its tool calls share an id")
+            self.pending = calls
+            if (turn := self.turn) and turn.status == "running":
+                spent = usage_of(event.data.get("usage"))
+                usage = spent + turn.usage if spent else turn.usage
+                self.turn = TurnState(turn.number, turn.start, turn.agent, turn.status, turn.steps + 1, usage)
+        self._splice(position, position, message, event.seq, size)
+
+    def _replace(self, event: SessionEvent, span: Replace, size: int) -> None:
+        try:
+            first, last = self._seqs.index(span.start), self._seqs.index(span.end)
+        except ValueError:
+            raise Invalid("both ends of a replaced span must be on the surface") from None
+        message, following = message_of(event), self._messages[last + 1 : last + 2]
+        if first > last:
+            raise Invalid("the replaced span ends before it starts")
+        if message.role == "tool":
+            if first != last or self._messages[first].call_id != message.call_id:
+                raise Invalid("a tool result can replace only the result of the same call")
+        elif message.tool_calls:
+            raise Invalid("a replacing message cannot call tools")
+        elif (
+            self._messages[first].role == "tool"
+            or (following and following[0].role == "tool")
+            or (self.pending and last >= self._asker())
+        ):
+            raise Invalid("the replaced span would part a tool call from its result")
+        self._splice(first, last + 1, message, event.seq, size)
+
+    def _splice(self, start: int, stop: int, message: Message, seq: int, size: int) -> None:
+        self.weight += size - sum(self._sizes[start:stop])
+        self._messages[start:stop], self._seqs[start:stop], self._sizes[start:stop] = [message], [seq], [size]
+        self._surface = None
+
+    def _asker(self) -> int:
+        """The position of the message whose calls are pending."""
+        position = len(self._messages) - 1
+        while not self._messages[position].tool_calls:
+            position -= 1
+        return position
+
+    def _need_answers(self) -> None:
+        if self.pending:
+            raise Invalid(f"the calls {', '.join(self.pending)} need their results first")
+
+    def _set_header(self, event: SessionEvent) -> None:
+        self.header_seq, self.header_json = event.seq, json.dumps(event.data)
+
+    def _move_turn(self, event: SessionEvent) -> None:
+        turn, data = self.turn, event.data
+        if event.type == "turn/start":
+            if self.turn_is_open:
+                raise Invalid("the last turn has not ended")
+            self._need_answers()
+            self.turn = TurnState(turn.number + 1 if turn else 1, event.seq, data["agent"])
+            if "request_id" in data:
+                self.requests[data["request_id"]] = self._new_requests[data["request_id"]] = event.seq
+        elif event.type == "turn/resume":
+            if turn is None or turn.status == "completed":
+                raise Invalid("there is no unfinished turn")
+            self.turn = replace(turn, status="running")
+        elif turn is None or not self.turn_is_open:
+            raise Invalid("no turn is open")
+        elif event.type == "turn/wait":
+            self.turn = replace(turn, status="waiting")
+        else:
+            self._need_answers()
+            self.turn = TurnState(turn.number, turn.start, turn.agent, data["status"], turn.steps, turn.usage)
+
+    def checkpoint(self) -> dict[str, Any] | None:
+        """The state after the last event, if storing it would now spare a load much reading."""
+        if self.pending or self._load_cost < SLACK + 4 * len(self._seqs):
+            return None
+        checkpoint = {
+            "surface": list(self._seqs),
+            "header": self.header_seq,
+            "turn": self.turn and asdict(self.turn),
+            "requests": self._new_requests,
+            "earlier_requests": self._listed_requests,
+        }
+        self.passed(checkpoint)
+        return checkpoint
+
+    def passed(self, checkpoint: Mapping[str, Any]) -> None:
+        """Note that the last event carries this checkpoint."""
+        self._listed_requests = self.seq - 1 if checkpoint["requests"] else checkpoint["earlier_requests"]
+        self._new_requests, self._load_cost = {}, len(self._seqs)
+
+    def restore(self, seq: int, checkpoint: Mapping[str, Any], events: Mapping[int, tuple[SessionEvent, int]]) -> None:
+        """Take up the state after event `seq`, given the events that its checkpoint names and their sizes."""
+        for position, node in enumerate(checkpoint["surface"]):
+            event, size = events[node]
+            self._splice(position, position, message_of(event), node, size)
+        if checkpoint["header"] is not None:
+            self._set_header(events[checkpoint["header"]][0])
+        if turn := checkpoint["turn"]:
+            self.turn = TurnState(**{**turn, "usage": usage_of(turn["usage"])})
+        self.seq = seq + 1
+        self.passed(checkpoint)
+        self.unread_requests = self._listed_requests
