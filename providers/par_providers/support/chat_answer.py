@@ -1,0 +1,221 @@
+"""A Chat Completions answer, put together from a stream or from a whole body."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from par_host import Message, ModelRequest, ModelResponse, ReasoningDelta, RunEvent, TextDelta, ToolCall, Usage
+from par_providers.support.model_endpoint import ServerError, UnknownFinish
+from par_providers.support.wire_json import dumps, is_object, loads, well_formed
+
+_FINISH: dict[str, Literal["stop", "length", "refusal"]] = {
+    **dict.fromkeys(("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    **dict.fromkeys(("content_filter", "refusal"), "refusal"),
+}
+
+
+class _Text:
+    """Text that arrives in pieces, which may cut a surrogate pair in two."""
+
+    def __init__(self, delta: Callable[[str], RunEvent], request: ModelRequest) -> None:
+        self._delta, self._emit = delta, request.emit if request.stream else None
+        self._pieces: list[str] = []
+        self._half = ""
+
+    def add(self, text: str) -> None:
+        if self._half or not text.isascii():
+            text, self._half = self._half + text, ""
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, self._half = text[:-1], text[-1]
+            if not (text := well_formed(text)):
+                return
+        self._pieces.append(text)
+        if self._emit:
+            self._emit(self._delta(text))
+
+    def finish(self) -> str:
+        if self._half:
+            self._half = ""
+            self.add("\ufffd")
+        return "".join(self._pieces)
+
+
+@dataclass(slots=True)
+class _Call:
+    index: object = None
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra: object = None
+
+    def finish(self) -> ToolCall:
+        arguments = well_formed("".join(self.arguments))
+        blank = arguments.strip() in ("", "null")
+        return ToolCall(well_formed(self.name), "{}" if blank else arguments, provider_id=well_formed(self.id) or None)
+
+
+class ChatAnswer:
+    def __init__(self, request: ModelRequest) -> None:
+        self.complete = False
+        self._text, self._reasoning = _Text(TextDelta, request), _Text(ReasoningDelta, request)
+        self._calls: list[_Call] = []
+        self._state: dict[str, Any] = {}
+        self._usage: Any = None
+        self._finish = "stop"
+        self._begun = self._refused = False
+
+    def event(self, name: bytes, data: bytes) -> bool:
+        try:
+            chunk = loads(data) if data[:6] != b"[DONE]" else None
+        except ValueError:
+            if name in (b"", b"message") and data.strip():
+                raise
+            chunk = data.decode(errors="replace")
+        if name == b"error":
+            raise ServerError(chunk)
+        if type(chunk) is dict:
+            self._take(chunk, whole=False)
+        return data[:6] == b"[DONE]"
+
+    def whole(self, body: Any) -> None:
+        self._take(body[0] if isinstance(body, list) and len(body) == 1 else body, whole=True)
+
+    def response(self) -> ModelResponse:
+        if not self._begun:
+            raise ServerError("It sent no answer.")
+        if (finish := _FINISH.get(self._finish.lower())) is None:
+            raise UnknownFinish(self._finish)
+        calls = [call for call in self._calls if call.name or call.arguments]
+        if any(call.extra for call in calls):
+            self._state["extra_content"] = [call.extra for call in calls]
+        text = self._text.finish()
+        message = Message(
+            "assistant",
+            (text,) if text else (),
+            tool_calls=tuple([call.finish() for call in calls]),
+            reasoning=self._reasoning.finish(),
+            state=dumps({"chat": self._state}).decode() if self._state else None,
+        )
+        if self._refused:
+            finish = "refusal"
+        return ModelResponse(message, "tool_calls" if calls and finish == "stop" else finish, _usage(self._usage))
+
+    def _take(self, chunk: dict[str, Any], *, whole: bool) -> None:
+        if chunk.get("error"):
+            raise ServerError(chunk)
+        if usage := chunk.get("usage"):
+            self._usage = usage
+        if not (choices := chunk.get("choices")):
+            if "error" in (chunk.get("object"), chunk.get("type")):
+                raise ServerError(chunk)
+            if whole and choices is None:
+                raise ValueError("This is no chat completion")
+            return
+        choice = choices[0]
+        if choice.get("index") and not whole:  # a further answer, which `n` asked for
+            return
+        if delta := choice.get("message") if whole else choice.get("delta"):
+            self._begun = True
+            content = delta.get("content")
+            if len(delta) == 1 and content and type(content) is str:  # nearly every chunk
+                self._text.add(content)
+            else:
+                self._add(delta, whole)
+        elif whole and not choice.get("error") and not choice.get("finish_reason"):
+            raise ValueError("This choice has no message")
+        elif not self._begun and (message := choice.get("message")):  # a whole answer in a single event
+            self._begun = True
+            self._add(message, True)
+        if choice.get("error"):
+            raise ServerError(choice)
+        if finish := choice.get("finish_reason"):
+            if finish == "error":
+                raise ServerError("The model failed while it was answering.")
+            if _FINISH.get(self._finish.lower()) == "stop":  # a later "stop" does not undo "length"
+                self._finish = str(finish)
+            self.complete = self._begun = True
+
+    def _add(self, delta: dict[str, Any], whole: bool) -> None:
+        if reasoning := delta.get("reasoning_content"):
+            self._reasoning.add(reasoning)
+        elif (reasoning := delta.get("reasoning")) and isinstance(reasoning, str):
+            self._state["reasoning_field"] = "reasoning"
+            self._reasoning.add(reasoning)
+        for detail in delta.get("reasoning_details") or ():
+            _add_detail(self._state.setdefault("reasoning_details", []), detail)
+        self._add_content(delta.get("content"), self._text)
+        if refusal := delta.get("refusal"):
+            self._refused = True
+            self._text.add(refusal)
+        for fragment in delta.get("tool_calls") or ():
+            self._add_call(fragment, whole)
+
+    def _add_content(self, content: Any, to: _Text) -> None:
+        if isinstance(content, list):
+            for part in content:
+                self._add_content(part.get("thinking"), self._reasoning)
+                self._add_content(part.get("text"), to)
+        elif content:
+            to.add(content)
+
+    def _add_call(self, fragment: dict[str, Any], whole: bool) -> None:
+        function = fragment.get("function") or {}
+        index, call_id, name = fragment.get("index"), str(fragment.get("id") or "").strip(), function.get("name") or ""
+        arguments, name = function.get("arguments"), name.strip()
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else dumps(arguments).decode()
+        call = None if whole else self._continued(index, call_id, name, arguments)
+        if call is None:
+            self._calls.append(call := _Call(index))
+        call.id = call.id or call_id
+        if name != call.name:
+            call.name += name
+        if arguments:
+            call.arguments.append(arguments)
+        call.extra = fragment.get("extra_content") or call.extra
+
+    def _continued(self, index: object, call_id: str, name: str, arguments: str) -> _Call | None:
+        """The call that a fragment belongs to: by id, then by index, then the latest. None if it begins one."""
+        by_id = [call for call in self._calls if call.id == call_id] if call_id else []
+        by_index = [call for call in by_id or self._calls if index is not None and call.index == index]
+        if not (candidates := by_index or by_id or self._calls):
+            return None
+        call = candidates[-1]
+        if index is not None and call.index not in (None, index) and (name or not by_id):
+            return None
+        if not (name and call.name):
+            return call
+        # Servers repeat ids and indexes, or leave them out, so a second name may begin a second call.
+        if (call_id and call.id and call_id != call.id) or (name != call.name and (call.arguments or not by_index)):
+            return None
+        opens = arguments.lstrip().startswith("{") or not (arguments or by_id or by_index)
+        return None if opens and is_object("".join(call.arguments)) else call
+
+
+def _add_detail(details: list[Any], detail: dict[str, Any]) -> None:
+    """A signed block of reasoning is streamed in pieces, and has to go back as one."""
+    last = details[-1] if details else {}
+    if last.get("type") == detail.get("type") == "reasoning.text" and last.get("index") == detail.get("index"):
+        text = (last.get("text") or "") + (detail.get("text") or "")
+        last.update({key: value for key, value in detail.items() if value}, text=text)
+    else:
+        details.append(detail)
+
+
+def _usage(usage: Any) -> Usage | None:
+    if not isinstance(usage, dict) or (usage.get("prompt_tokens") is None and usage.get("completion_tokens") is None):
+        return None
+    prompt, completion = usage.get("prompt_tokens_details"), usage.get("completion_tokens_details")
+    return Usage(
+        _count(usage, "prompt_tokens"),
+        _count(usage, "completion_tokens"),
+        _count(prompt, "cached_tokens") or _count(usage, "prompt_cache_hit_tokens"),
+        _count(prompt, "cache_write_tokens"),
+        _count(completion, "reasoning_tokens"),
+    )
+
+
+def _count(counts: object, name: str) -> int:
+    count = counts.get(name) if isinstance(counts, dict) else None
+    return int(count) if isinstance(count, int | float) and 0 <= count < 2**53 else 0
