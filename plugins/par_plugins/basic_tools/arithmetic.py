@@ -101,6 +101,8 @@ class _Evaluation:
                 return base**exponent.numerator
         elif base < 0:
             raise _error("A negative number has no real fractional power.")
+        if abs(exponent) > 10 ** (_KEPT // 2):  # it would magnify the rounding of the base into the answer
+            raise OverflowError
         self._exact = False
         return Fraction(_context(_KEPT).power(_decimal(base, _KEPT), _decimal(exponent, _KEPT)))
 

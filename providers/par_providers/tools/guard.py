@@ -47,6 +47,7 @@ class GuardedCall:
         self._allowed = (allowed,) if isinstance(allowed, str) else allowed
         self._since = time.perf_counter()
         self._attempts: list[tuple[Tool, bytes, Body]] = []
+        self._resumed = bool(run.session and id in run.session.surface.started)
         self._log_failure: ParError | None = None
         self._over = False
 
@@ -54,9 +55,9 @@ class GuardedCall:
         try:
             result = await self._through_hooks(arguments)
         except asyncio.CancelledError:
-            fate = "while the tool ran; outcome unknown. It may have had its effect" if self._ran else "and not started"
+            fate = "outcome unknown. It may have had its effect" if self._ran or self._resumed else "it was not started"
             with suppress(Exception):  # repair answers a call that is left open
-                self._finish(ToolResult(f"The call was cancelled {fate}.", True, "cancelled"))
+                self._finish(ToolResult(f"The call was cancelled: {fate}.", True, "cancelled"))
             raise
         finally:
             self._over = True
@@ -70,7 +71,9 @@ class GuardedCall:
 
     @property
     def _fate(self) -> str:
-        return "The tool did run." if self._ran else "The tool was not started."
+        if self._ran:
+            return "The tool did run."
+        return "The tool may have run earlier." if self._resumed else "The tool was not started."
 
     async def _through_hooks(self, arguments: object) -> ToolResult:
         try:

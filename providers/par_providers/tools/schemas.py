@@ -26,22 +26,23 @@ class _Plain(GenerateJsonSchema):
 class DerivedSchema:
     def __init__(self, signature: Signature, notes: Mapping[str, str]) -> None:
         # Fields are numbered, and named by alias, so that no parameter can clash with an attribute of BaseModel.
-        self._parameters = {f"p{number}": p for number, p in enumerate(signature.parameters.values())}
+        self._parameters = {f"#{number}": p for number, p in enumerate(signature.parameters.values())}
         fields: dict[str, Any] = {
             field: (signature.hint(p), ... if p.default is p.empty else p.default)
             for field, p in self._parameters.items()
         }
-        config = ConfigDict(alias_generator=lambda field: self._parameters[field].name, allow_inf_nan=False)
+        names = {field: p.name for field, p in self._parameters.items()}
+        # Plain dataclasses among the types inherit this, so their fields pass through the generator too.
+        config = ConfigDict(alias_generator=lambda field: names.get(field, field), extra="forbid", allow_inf_nan=False)
         self._model = create_model("Arguments", __config__=config, **fields)
         self.json = self._model.model_json_schema(schema_generator=_Plain)
-        self.json["additionalProperties"] = False
         for schema in (self.json, *self.json.get("$defs", {}).values()):
             schema.pop("title", None)
             for member in schema.get("properties", {}).values():
                 if member.get("default", ...) is None:
                     del member["default"]
         for field, info in self._model.model_fields.items():
-            name = self._parameters[field].name
+            name = names[field]
             key = info.validation_alias if isinstance(info.validation_alias, str) else name
             if key in self.json["properties"] and (note := notes.get(name) or notes.get(key)):
                 self.json["properties"][key].setdefault("description", note)
@@ -56,7 +57,8 @@ class DerivedSchema:
         try:
             checked = self._model.model_validate_json(text)
         except ValidationError as error:
-            raise _refusal([*problems, *((e["loc"], e["msg"]) for e in error.errors())], self.json) from None
+            named = {path for path, _ in problems}
+            problems += [(e["loc"], e["msg"]) for e in error.errors() if e["loc"] not in named]
         if problems:
             raise _refusal(problems, self.json)
         left_out = self._own_defaults - checked.model_fields_set

@@ -1,0 +1,96 @@
+import math
+import subprocess
+import sys
+
+import pytest
+
+from par_host import Host, ParError, plugin
+
+
+def noop():
+    """Do nothing."""
+
+
+def generator():
+    yield
+
+
+async def test_register_is_also_a_decorator(tools):
+    assert tools.register(noop) is noop
+    assert tools.register(name="other-1", description="Other.", idempotent=True, timeout=math.inf)(noop) is noop
+    specs = tools.list(["noop", "other-1"])
+    assert [(s.name, s.description, s.idempotent) for s in specs] == [
+        ("noop", "Do nothing.", False),
+        ("other-1", "Other.", True),
+    ]
+    assert not (await tools.call("other-1")).is_error
+
+
+async def test_a_name_is_taken_until_it_is_unregistered(tools):
+    with pytest.raises(ParError) as raised:
+        tools.register(noop, name="calculator")
+    assert raised.value.code == "duplicate_tool"
+    tools.unregister("calculator")
+    assert not tools.list()
+    with pytest.raises(ParError, match="no tool named"):
+        tools.unregister("calculator")
+    tools.register(noop, name="calculator")
+    assert tools.list()[0].description == "Do nothing."
+
+
+async def test_bad_registrations(tools):
+    names = [{"name": name} for name in ("", "a.b", "a b", "é", "a\n", "x" * 65, 3)]
+    limits = [{"timeout": t} for t in (0, math.nan, "5")] + [{"max_concurrency": n} for n in (0, 1.5)]
+    cases = [(noop, settings) for settings in (*names, *limits, {"idempotent": "no"}, {"description": 3})]
+    for function, settings in [*cases, (lambda: 1, {}), ("noop", {}), (generator, {})]:
+        with pytest.raises(ParError) as raised:
+            tools.register(function, **settings)
+        assert raised.value.code == "invalid_tool"
+    with pytest.raises(ParError, match="Did you mean 'timeout'"):
+        tools.register(noop, timeot=1)
+    assert len(tools.list()) == 1
+
+
+async def test_list_is_stable_and_follows_changes(tools):
+    for name in ("fs_write", "fs_read"):
+        tools.register(noop, name=name)
+    listed = tools.list(["fs_*", "calculator", "fs_read", "none_*"])
+    assert [spec.name for spec in listed] == ["fs_read", "fs_write", "calculator"]
+    assert tools.list(["fs_*", "calculator", "fs_read", "none_*"]) is listed
+    tools.register(noop, name="none_yet")
+    again = tools.list(["fs_*", "calculator", "fs_read", "none_*"])
+    assert again[0] is listed[0] and again[-1].name == "none_yet"
+    assert not tools.list([])
+    with pytest.raises(ParError, match="Did you mean 'calculator'") as raised:
+        tools.list(["calculater"])
+    assert raised.value.code == "unknown_tool"
+
+
+async def test_a_stopping_plugin_takes_only_its_own_tools():
+    @plugin(requires=["tools"])
+    def mine(ctx):
+        ctx.tools.register(noop)
+        ctx.tools.register(name="replaced")(noop)
+
+    async with Host.from_dict({"plugins": {"mine": {"use": mine}}}) as host:
+        tools = host.tools
+        tools.unregister("replaced")
+        tools.register(noop, name="replaced")
+        assert len(tools.list()) == 2
+    assert [spec.name for spec in tools.list()] == ["replaced"]
+
+
+def test_a_process_imports_little_and_exits_despite_a_stuck_tool():
+    script = """if True:
+        import asyncio, sys, threading
+        from par_host import Host
+
+        async def main():
+            async with Host.from_dict({"plugins": {"basic_tools": {}}}) as host:
+                host.tools.register(lambda: threading.Event().wait(), name="stuck", timeout=0.01)
+                print((await host.tools.call("stuck")).code, {"docstring_parser", "jsonschema_rs"} & set(sys.modules))
+
+        asyncio.run(main())
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("timeout set()\n", "")
