@@ -1,0 +1,68 @@
+"""Clean installs, for tests marked `real`. Each takes pytest's `tmp_path_factory`; the cached ones are made once."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def call(*command, check=True, env=None, **settings):
+    """Run a program that cannot see this checkout."""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    settings.setdefault("input", "")
+    done = subprocess.run(command, capture_output=True, text=True, env=inherited | (env or {}), **settings)
+    assert not (check and done.returncode), f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
+    return done
+
+
+@dataclass(frozen=True)
+class Venv:
+    folder: Path
+
+    def run(self, program, *words, **settings):
+        return call(self.folder / "bin" / program, *words, **settings)
+
+    def install(self, *requirements):
+        self.run("pip", "install", "--quiet", *requirements)
+        return self
+
+
+def empty_venv(factory):
+    folder = factory.mktemp("venv")
+    call(sys.executable, "-m", "venv", folder)
+    return Venv(folder)
+
+
+def fresh_clone(factory):
+    """The working tree as a repository of its own, without what git ignores, such as a stale build/."""
+    folder = factory.mktemp("clone")
+    for name in call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.split(
+        "\0"
+    ):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@invalid", "-c", "commit.gpgsign=false")
+    for step in (["init"], ["add", "."], ["commit", "--message", "Snapshot"]):
+        call(*git, *step)
+    return folder
+
+
+@cache
+def built_wheel(factory):
+    """Built from the source distribution, so that a file missing from either shows."""
+    folder = factory.mktemp("dist")
+    call(sys.executable, "-m", "build", "--outdir", folder, fresh_clone(factory))
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+@cache
+def wheel_venv(factory):
+    """The wheel with no extra. It is shared, so to install more use `empty_venv(...).install(built_wheel(...))`."""
+    return empty_venv(factory).install(built_wheel(factory))
