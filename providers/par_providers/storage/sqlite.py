@@ -34,8 +34,9 @@ class Config(BaseModel):
 
 _VERSION_1 = (
     # The epoch is drawn anew at each deletion. Within one, the keys of both tables only grow.
-    "CREATE TABLE store (epoch TEXT NOT NULL)",
-    "INSERT INTO store VALUES (hex(randomblob(12)))",
+    # Waste is how much text was erased since the file was last compacted.
+    "CREATE TABLE store (epoch TEXT NOT NULL, waste INTEGER NOT NULL)",
+    "INSERT INTO store VALUES (hex(randomblob(12)), 0)",
     """CREATE TABLE sessions (
         key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, scope TEXT NOT NULL, kind TEXT NOT NULL,
         seq INTEGER NOT NULL, revision TEXT NOT NULL, updated_at INTEGER NOT NULL, status TEXT, wake_at INTEGER,
@@ -44,9 +45,8 @@ _VERSION_1 = (
     "CREATE INDEX sessions_by_kind ON sessions (kind, id)",
     "CREATE INDEX sessions_due ON sessions (wake_at) WHERE wake_at IS NOT NULL",
     # Not WITHOUT ROWID, where every record over 1 KB would take an overflow page.
-    """CREATE TABLE events (
-        key INTEGER PRIMARY KEY, session INTEGER NOT NULL, seq INTEGER NOT NULL, record TEXT NOT NULL,
-        UNIQUE (session, seq))""",
+    "CREATE TABLE events (key INTEGER PRIMARY KEY, session INTEGER, seq INTEGER, record TEXT)",
+    "CREATE UNIQUE INDEX events_in_order ON events (session, seq) WHERE session IS NOT NULL",
     # Inserting into this view makes a whole commit, tail checks included, one statement.
     """CREATE VIEW appends (id, start, records, revision, updated_at, status, wake_at, scope, kind, header)
         AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL WHERE 0""",
@@ -59,9 +59,12 @@ _VERSION_1 = (
         UPDATE sessions SET seq = seq + json_array_length(NEW.records), revision = NEW.revision,
             updated_at = NEW.updated_at, status = NEW.status, wake_at = NEW.wake_at WHERE id = NEW.id;
     END""",
+    # Events are blanked, never deleted. Deleting rows makes SQLite move their neighbours to other pages, and leaves
+    # copies behind that even secure_delete does not overwrite when the neighbours' turn comes.
     """CREATE TRIGGER erase AFTER DELETE ON sessions BEGIN
-        DELETE FROM events WHERE session = OLD.key;
-        UPDATE store SET epoch = hex(randomblob(12));
+        UPDATE store SET epoch = hex(randomblob(12)),
+            waste = waste + (SELECT total(length(record)) FROM events WHERE session = OLD.key);
+        UPDATE events SET session = NULL, seq = NULL, record = NULL WHERE session = OLD.key;
     END""",
 )
 _SCHEMA = Schema("session store", int.from_bytes(b"parS"), [_VERSION_1], damage_code="session_corrupt")
@@ -82,6 +85,7 @@ _CHANGES = """WITH now AS (SELECT epoch,
         ELSE (SELECT json_group_object(id, revision) FROM sessions WHERE key IN (
             SELECT key FROM sessions WHERE key > :session UNION ALL SELECT session FROM events WHERE key > :event))
     END FROM answer"""
+_MOSTLY_WASTE = "SELECT 1 FROM store, pragma_page_count, pragma_page_size WHERE 2 * waste > page_count * page_size"
 _LARGEST = 2**63 - 1
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
@@ -214,6 +218,10 @@ class SqliteStorage:
 
     async def _commit_deletions(self, ids: Sequence[str]) -> None:
         await self._database.write("DELETE FROM sessions WHERE id IN (SELECT value FROM json_each(?))", [_encode(ids)])
+        if await self._database.read(_MOSTLY_WASTE):
+            with suppress(ParError):  # it only wins back space, and the next deletion tries again
+                await self._database.compact()
+                await self._database.write("UPDATE store SET waste = 0")
         await self._database.empty_log()
 
 

@@ -71,6 +71,14 @@ class Database:
         """Returns once the change is on disk."""
         return await self._run((self._connections or await self._open()).writer, sql, parameters)
 
+    async def compact(self) -> None:
+        """Rewrite the file without its unused space. Writers wait meanwhile."""
+        await self.write("PRAGMA temp_store = FILE")  # or the whole copy would be built in memory
+        try:
+            await self.write("VACUUM")
+        finally:
+            await self.write("PRAGMA temp_store = MEMORY")
+
     async def empty_log(self) -> None:
         """Empty the write-ahead log, which holds old copies of what was deleted."""
         try:
