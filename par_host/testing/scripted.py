@@ -36,8 +36,6 @@ class ScriptedModel:
         if len(self.requests) > len(self._steps):
             raise ParError(self._tally(), code="script_exhausted", remedy="Give it one step for each model call.")
         step = self._steps[len(self.requests) - 1]
-        if isinstance(step, type) and issubclass(step, BaseException):
-            raise step
         reply = step(request) if callable(step) else step
         response = _response(await reply if inspect.isawaitable(reply) else reply)
         if request.stream:

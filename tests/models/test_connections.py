@@ -1,0 +1,162 @@
+"""The pool of connections under the openai provider."""
+
+import asyncio
+import gc
+import socket
+import ssl
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from par_providers.support.proxies import proxy_for
+from support.model_calls import calling, calling_openai
+from support.model_server import ModelServer, Reply, completion, delta, finish, stream, until
+
+
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+async def test_one_connection_serves_many_calls_and_closes_with_the_host(server):
+    server.script(completion("a"), stream(delta("b"), finish()), completion("c"))
+    async with calling_openai(server) as ask:
+        assert [(await ask()).message.text for _ in range(3)] == ["a", "b", "c"]
+    assert server.connections == 1
+    await until(lambda: not server.open_connections)
+
+
+async def test_calls_past_the_cap_wait_their_turn(server):
+    server.default = stream(0.02, delta("ok"), finish())
+    async with calling_openai(server, max_connections=3) as ask:
+        await asyncio.gather(*[ask() for _ in range(10)])
+    assert (server.connections, len(server.requests)) == (3, 10)
+
+
+async def test_an_idle_connection_that_died_fails_no_call(server, ask):
+    server.script(stream(delta("a"), end="close"), completion("b"), Reply(status=None, end="cut"), completion("c"))
+    assert [(await ask()).message.text for _ in range(3)] == ["a", "b", "c"]
+    assert server.connections == 3
+
+
+async def test_cancelling_at_any_moment_leaks_nothing(server):
+    server.default = stream(delta("a"), done=False, end="hang")
+    async with calling_openai(server, max_connections=1) as ask:
+        for ticks in range(60):
+            task = asyncio.create_task(ask(stream=True))
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+        assert ask.shown(), "no call got as far as the body"
+        await until(lambda: not server.open_connections)
+        server.script(completion("ok"))
+        assert (await ask()).message.text == "ok"
+    gc.collect()
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Reply(status=None, end="hang"),
+        stream(delta("a"), done=False, end="hang"),
+        stream(*[b": waiting\n\n", 0.01] * 1000),
+        Reply([b"\n", 0.01] * 1000),
+    ],
+)
+async def test_a_stalled_server_times_out(server, reply):
+    server.script(reply)
+    async with calling_openai(server, timeout=0.1) as ask:
+        failure = await ask.failure(stream=True)
+        assert (failure.category, failure.retryable) == ("timeout", True)
+        await until(lambda: not server.open_connections)
+
+
+async def test_a_slow_stream_may_outlast_the_timeout(server):
+    server.script(stream(*[delta("a"), 0.02] * 30, finish()))
+    async with calling_openai(server, timeout=0.5) as ask:
+        assert (await ask(stream=True)).message.text == "a" * 30
+
+
+async def test_a_refused_connection_says_what_to_do():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"
+        async with calling({"openai": {"base_url": url}}) as ask:
+            failure = await ask.failure()
+    assert (failure.code, failure.retryable) == ("connection_failed", True)
+    assert f"{url}/chat/completions (refused). Check that the server is running" in str(failure)
+
+
+async def test_a_handshake_that_times_out_or_is_cancelled(server):
+    url = server.url.replace("http:", "https:")  # the server takes the greeting for half a request, and waits
+    async with calling_openai(server, base_url=url, connect_timeout=0.05) as ask:
+        assert "(timed out)" in str(await ask.failure())
+    async with calling_openai(server, base_url=url) as ask:
+        task = asyncio.create_task(ask())
+        await until(lambda: server.connections == 2)
+        await asyncio.sleep(0.02)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        await until(lambda: not server.open_connections)
+
+
+@pytest.mark.real
+async def test_tls_is_verified(monkeypatch):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    subprocess.run([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert.pem", "key.pem")
+    async with ModelServer(default=completion("ok"), tls=tls) as server:
+        async with calling_openai(server) as ask:
+            failure = await ask.failure()
+            assert (failure.code, failure.retryable) == ("tls_failed", False)
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        async with calling_openai(server) as ask:
+            assert [(await ask()).message.text for _ in range(2)] == ["ok", "ok"]
+        assert server.connections == 1
+
+
+async def test_plain_http_loads_no_certificates(server, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
+    server.script(completion("ok"))
+    async with calling_openai(server) as ask:
+        assert (await ask()).message.text == "ok"
+    async with calling_openai(server, base_url=server.url.replace("http:", "https:")) as ask:
+        assert "SSL_CERT_FILE" in (await ask.failure()).remedy
+
+
+async def test_the_environments_proxy_serves_all_but_loopback(server, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", f"ana:pw@127.0.0.1:{server.port}")
+    server.default = completion("ok")
+    for url in ("http://models.invalid/v1", server.url):
+        async with calling_openai(server, base_url=url) as ask:
+            await ask()
+    proxied, direct = server.requests
+    assert proxied.target == "http://models.invalid/v1/chat/completions"
+    assert proxied.headers["proxy-authorization"] == "Basic YW5hOnB3"
+    assert direct.target == "/v1/chat/completions"
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "exempt"),
+    [
+        ("", "a.test", False),
+        ("*", "a.test", True),
+        ("b.test, .A.test", "x.a.test", True),
+        ("a.test", "xa.test", False),
+        ("a.test:443", "a.test", True),
+        ("a.test:80", "a.test", False),
+        ("192.0.2.0/24", "192.0.2.7", True),
+        ("[2001:db8::1]:443", "2001:db8::1", True),
+    ],
+)
+def test_no_proxy(monkeypatch, no_proxy, host, exempt):
+    monkeypatch.setenv("all_proxy", "http://proxy.test")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert proxy_for("https", host, 443) == (None if exempt else "http://proxy.test")
