@@ -1,11 +1,11 @@
-"""Clean installs, for tests marked `real`. Each takes pytest's `tmp_path_factory`; the cached ones are made once."""
+"""Clean installs, for tests marked `real`. Each takes pytest's `tmp_path_factory`; two are made only once."""
 
 import os
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import wraps
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +53,20 @@ def fresh_clone(factory):
     return folder
 
 
-@cache
+def _once(make):
+    """For the whole session, which a fixture imported into each test module would not be."""
+    made = []
+
+    @wraps(make)
+    def get(factory):
+        if not made:
+            made.append(make(factory))
+        return made[0]
+
+    return get
+
+
+@_once
 def built_wheel(factory):
     """Built from the source distribution, so that a file missing from either shows."""
     folder = factory.mktemp("dist")
@@ -62,7 +75,7 @@ def built_wheel(factory):
     return wheel
 
 
-@cache
+@_once
 def wheel_venv(factory):
     """The wheel with no extra. It is shared, so to install more use `empty_venv(...).install(built_wheel(...))`."""
     return empty_venv(factory).install(built_wheel(factory))
