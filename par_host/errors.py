@@ -44,14 +44,20 @@ class ParError(Exception):
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}".rstrip()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled and copied without `__init__`, whose parameters differ among subclasses."""
+        return _blank, (type(self), self.args), vars(self)
+
     @staticmethod
-    def wrap(error: Exception, culprit: str, *, code: str | None = None) -> "ParError":
+    def wrap(error: BaseException, culprit: str, *, code: str | None = None) -> "ParError":
         """Turn an exception from foreign code into a `ParError`. One that already is passes unchanged."""
         if isinstance(error, ParError):
             return error
-        wrapped = ParError(
-            f"{culprit} raised {type(error).__name__}: {str(error).rstrip('.')}.", category="internal", code=code
-        )
+        inner = error
+        while isinstance(inner, BaseExceptionGroup):  # a task group's own text names no cause
+            inner = inner.exceptions[0]
+        text = ": ".join(filter(None, (type(inner).__name__, str(inner).rstrip("."))))
+        wrapped = ParError(f"{culprit} raised {text}.", category="internal", code=code)
         wrapped.__cause__ = error
         return wrapped
 
@@ -60,6 +66,12 @@ class ParError(Exception):
         """The error for a name that nothing answers to, with the nearest one. Its code is `unknown_<kind>`."""
         advice = f"{suggest(name, known)} {remedy}".strip()
         return ParError(f"There is no {kind} named {name!r}.", code=f"unknown_{kind}", remedy=advice)
+
+
+def _blank(kind: type[ParError], args: tuple[Any, ...]) -> ParError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     names = sorted(known)
-    if nearest := get_close_matches(name[:200], names, n=1):
+    if nearest := get_close_matches(str(name)[:200], names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Known: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}." if names else ""

@@ -1,10 +1,10 @@
 """The composition: layers of TOML merged into one tree that remembers where each value came from."""
 
+import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from par_host.errors import Fault, ParError
 from par_host.kernel.environment import Environment, read_text
@@ -14,8 +14,7 @@ SECTIONS = ("services", "providers", "plugins")
 DEFAULTS = Path(__file__).parent.parent / "defaults.toml"
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """A layer: its name in messages, and the folder that its relative paths start from."""
 
     label: str
@@ -27,31 +26,40 @@ class Composition:
         self.root = root
         self.tree: dict[str, Any] = {}
         self.faults: list[Fault] = []
+        self.whole = True
+        """False once a layer is unreadable: what seems to be missing may then be in that layer."""
         self._origins: dict[Key, Origin] = {(): Origin("defaults", root)}
+        self._laid: dict[str, bool] = {}  # by real path; False while its bases are being read
         self.add(tomllib.loads(read_text(DEFAULTS)), self._origins[()])
 
-    def add_file(self, path: Path, extending: tuple[Path, ...] = ()) -> None:
+    def add_file(self, path: Path, extended_by: Origin | None = None) -> None:
         try:
-            if path.resolve() in extending:
-                raise ParError("It extends itself.", remedy="Take it out of one `extends` list.")
-            layer = tomllib.loads(read_text(path))
+            text, real = read_text(path), os.path.realpath(path)
+            if extended_by and real in self._laid:  # laid twice, a shared base would undo what came between
+                if self._laid[real]:
+                    return
+                raise ParError(f"{path} extends itself.", remedy="Take it out of one `extends` list.")
+            layer = tomllib.loads(text)
         except ParError as error:
-            self.faults.append(Fault(str(path), "", error.message, error.remedy))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            file, key = (extended_by.label, "extends") if extended_by else (str(path), "")
+            self._lose(file, key, error.message, error.remedy)
+        except (ValueError, RecursionError) as error:
             remedy = "Correct the syntax. Text needs straight quotes, and a Windows path single ones: 'C:\\data'."
-            self.faults.append(Fault(str(path), "", f"It is not valid TOML: {error}.", remedy))
+            self._lose(str(path), "", f"It is not valid TOML: {error}.", remedy)
         else:
-            self.add(layer, Origin(str(path), path.absolute().parent), (*extending, path.resolve()))
+            self._laid[real] = False
+            self.add(layer, Origin(str(path), path.absolute().parent))
+            self._laid[real] = True
 
-    def add(self, layer: Mapping[str, Any], origin: Origin, extending: tuple[Path, ...] = ()) -> None:
-        layer = _expanded(layer, Environment(origin.folder))
+    def add(self, layer: Mapping[str, Any], origin: Origin) -> None:
+        layer = Environment(origin.folder, self.root).expand_tree(layer)
         bases = layer.pop("extends", [])
         for base in bases if isinstance(bases, list) else [bases]:
-            if isinstance(base, str):
-                self.add_file(origin.folder / Path(base).expanduser(), extending)
+            if isinstance(base, str | Path):
+                self.add_file(origin.folder / os.path.expanduser(base), origin)
             else:
-                cause = str(base) if isinstance(base, ParError) else "It must be a list of paths."
-                self.faults.append(Fault(origin.label, "extends", cause, 'Write extends = ["base.toml"].'))
+                error = base if isinstance(base, ParError) else ParError("It must be a list of paths.")
+                self._lose(origin.label, "extends", error.message, error.remedy or 'Write extends = ["base.toml"].')
         self._merge(self.tree, layer, (), origin)
 
     def add_overrides(self, overrides: Mapping[str, Any]) -> None:
@@ -59,34 +67,31 @@ class Composition:
         # A `use` goes first, since it may start its table afresh.
         for dotted, value in sorted(overrides.items(), key=lambda item: not item[0].endswith(".use")):
             try:
-                shape: Any = tomllib.loads(f"{dotted} = 0")
-            except tomllib.TOMLDecodeError:
-                self.faults.append(Fault("overrides", dotted, "It is not a key.", "Write it as plugins.retry.enabled."))
-                continue
-            key = []
-            while isinstance(shape, dict):
-                name, shape = shape.popitem()
-                key.append(name)
-            for name in reversed(key):
-                value = {name: value}
-            layer = _expanded(value, Environment(self.root))
-            self._merge(self.tree, layer, (), Origin("overrides", Path.cwd()))
+                layer = table = tomllib.loads(f"{dotted} = []")
+                while isinstance(inner := table[name := next(iter(table))], dict):
+                    table = inner
+            except (ValueError, StopIteration):
+                self._lose("overrides", dotted, "It is not a key.", "Write it as plugins.retry.enabled.")
+            else:
+                table[name] = value
+                self.add(layer, Origin("overrides", Path.cwd()))
+
+    def _lose(self, file: str, key: str, cause: str, remedy: str) -> None:
+        self.whole = False
+        self.faults.append(Fault(file, key, cause, remedy))
 
     def _merge(self, table: dict[str, Any], layer: dict[str, Any], at: Key, origin: Origin) -> None:
-        if len(at) == 2 and at[0] in SECTIONS and "use" in layer and layer["use"] != table.get("use", at[1]):
-            table.clear()
-            self._set_origin(at, origin)
         for name, value in layer.items():
-            key = (*at, name)
-            if not (isinstance(value, dict) and isinstance(table.get(name), dict)):
-                table[name] = {} if isinstance(value, dict) else value
-                self._set_origin(key, origin)
+            key, old = (*at, name), table.get(name)
+            merges = isinstance(value, dict) and isinstance(old, dict)
+            if merges and len(at) == 1 and at[0] in SECTIONS and "use" in value:
+                merges = value["use"] == table[name].get("use", name)
+            if not merges:
+                if isinstance(old, dict):
+                    self._origins = {other: kept for other, kept in self._origins.items() if other[: len(key)] != key}
+                table[name], self._origins[key] = {} if isinstance(value, dict) else value, origin
             if isinstance(value, dict):
                 self._merge(table[name], value, key, origin)
-
-    def _set_origin(self, key: Key, origin: Origin) -> None:
-        self._origins = {other: kept for other, kept in self._origins.items() if other[: len(key)] != key}
-        self._origins[key] = origin
 
     def origin(self, key: Key) -> Origin:
         """The layer that set this key, or else the nearest table around it."""
@@ -94,13 +99,9 @@ class Composition:
             key = key[:-1]
         return self._origins[key]
 
-    def folder(self, key: Key) -> Path:
-        """Where a relative path under this key starts. A plugin's own default starts at the root."""
-        written = key in self._origins or any(part.isdigit() for part in key)
-        return self.origin(key).folder if written else self.root
-
-    def fault(self, key: Key, cause: str, remedy: str) -> None:
-        self.faults.append(Fault(self.origin(key).label, ".".join(key), cause, remedy))
+    def fault(self, key: Key, cause: str, remedy: str, *, absence: bool = False) -> None:
+        if self.whole or not absence:
+            self.faults.append(Fault(self.origin(key).label, ".".join(key), cause, remedy.strip()))
 
     def report_unexpanded(self, value: Any, key: Key) -> set[Key]:
         """Report the `${...}` that failed under a key that is in use, and return where they are."""
@@ -109,15 +110,3 @@ class Composition:
             return {key}
         items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
         return {found for name, item in items for found in self.report_unexpanded(item, (*key, str(name)))}
-
-
-def _expanded(value: Any, environment: Environment) -> Any:
-    """A copy with `${...}` replaced. A failure stays in place, and counts only if no later layer covers it."""
-    if isinstance(value, Mapping):
-        return {name: _expanded(item, environment) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_expanded(item, environment) for item in value]
-    try:
-        return environment.expand(value) if isinstance(value, str) else value
-    except ParError as error:
-        return error

@@ -1,74 +1,100 @@
-"""A table of the composition, validated as a pydantic model."""
+"""A table of the composition, or a run's options, validated as a pydantic model."""
 
+import os
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from par_host.errors import suggest
+from par_host.errors import ParError, suggest
 from par_host.kernel.composition import Composition, Key
 
 M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
 
 
-def validate(model: type[M], table: Mapping[str, Any]) -> M:
-    """Unknown keys are errors, at any depth, unless the model itself allows them."""
+def load(model: type[M], table: dict[str, Any], at: Key, composition: Composition) -> M | None:
+    """The validated table with its paths made absolute, or None once its faults are reported."""
+    unexpanded = composition.report_unexpanded(table, at)
+    try:
+        config = _validate(model, table)
+    except Exception as error:
+        for key, cause, remedy in _explain(model, table, error):
+            if not any((*at, *key)[: len(known)] == known for known in unexpanded):
+                composition.fault((*at, *key), cause, remedy, absence=not key or cause == _REQUIRED)
+        return None
+    return _anchored(config, at, lambda key: composition.origin(key).folder if key else composition.root)
+
+
+def overlay(base: M, given: Mapping[str, Any], name: str, root: Path) -> M:
+    """`base` with these keys replaced. Its paths are absolute already, and new ones start at `root`."""
+    model = type(base)
+    table = {**{_spelling(model, key): value for key, value in base if key in base.model_fields_set}, **given}
+    try:
+        return _anchored(_validate(model, table), (), lambda key: root)
+    except Exception as error:
+        faults = [f"{'.'.join((name, *key))}: {cause} {fix}" for key, cause, fix in _explain(model, table, error)]
+    raise ParError("These options are not valid.", code="invalid_options", remedy=" ".join(faults))
+
+
+def _validate(model: type[M], table: Mapping[str, Any]) -> M:
+    """Unknown keys are errors, at any depth, unless the outermost model allows them."""
     return model.model_validate(table, extra=None if model.model_config.get("extra") == "allow" else "forbid")
 
 
-def explain(model: type[BaseModel], error: ValidationError) -> Iterator[tuple[Key, str, str]]:
+_REQUIRED = "This key is required."
+
+
+def _explain(model: type[BaseModel], table: Any, error: Exception) -> Iterator[tuple[Key, str, str]]:
     """Key, cause and remedy of each fault. No value is quoted, since any may be a secret."""
+    if not isinstance(error, ValidationError):
+        yield (), ParError.wrap(error, "Checking it").message, "Mend the plugin's config model."
+        return
     for item in error.errors():
-        key = tuple(map(str, item["loc"]))
-        fields = _fields_around(model, key)
-        described = fields[key[-1]].description if key and key[-1] in fields else None
+        key: Key = ()
+        value, fields = table, _fields(model)
+        for index, part in enumerate(item["loc"], 1):
+            present = part in value if isinstance(value, Mapping) else isinstance(value, list) and type(part) is int
+            if present or (item["type"] == "missing" and index == len(item["loc"])):  # not a union's member
+                fields = _fields(fields[key[-1]].annotation) if key and key[-1] in fields else fields
+                key, value = (*key, str(part)), value[part] if present else None
+        described = (fields[key[-1]].description or "") if key and key[-1] in fields else ""
         if item["type"] == "extra_forbidden":
-            yield key, "This key is unknown.", f"{suggest(key[-1], fields)} Otherwise remove it.".lstrip()
+            yield key, "This key is unknown.", f"{suggest(key[-1], fields)} Otherwise remove it."
         elif item["type"] == "missing":
-            yield key, "This key is required.", f"Add it. {described or ''}".rstrip()
+            yield key, _REQUIRED, f"Add it. {described}"
         else:
             cause = item["msg"].removeprefix("Value error, ").rstrip(".")
-            yield key, f"{cause}.", f"Correct the value. {described or ''}".rstrip()
+            yield key, f"{cause}.", f"Correct the value. {described}"
 
 
-def load(model: type[M], table: Mapping[str, Any], at: Key, composition: Composition) -> M | None:
-    """The validated table with its paths made absolute, or None once its faults are reported."""
-    unexpanded = composition.report_unexpanded(dict(table), at)
-    try:
-        config = validate(model, table)
-    except ValidationError as error:
-        for key, cause, remedy in explain(model, error):
-            if not any((*at, *key)[: len(known)] == known for known in unexpanded):
-                composition.fault((*at, *key), cause, remedy)
-        return None
-    except Exception as error:
-        composition.fault(at, f"Checking it raised {type(error).__name__}: {error}.", "Mend the plugin's config model.")
-        return None
-    return None if unexpanded else typing.cast(M, _anchored(config, at, composition))
+def _fields(hint: Any) -> dict[str, Any]:
+    """The fields of every model that an annotation names, as a table spells them."""
+    if typing.get_origin(hint) is None and isinstance(hint, type) and issubclass(hint, BaseModel):
+        return {_spelling(hint, name): field for name, field in hint.model_fields.items()}
+    return {name: field for inner in typing.get_args(hint) for name, field in _fields(inner).items()}
 
 
-def _anchored(value: Any, key: Key, composition: Composition) -> Any:
-    if isinstance(value, Path):
-        return composition.folder(key) / value.expanduser()
-    if isinstance(value, BaseModel):
-        anchored = {name: _anchored(item, (*key, name), composition) for name, item in value}
-        return value.model_copy(update={name: item for name, item in anchored.items() if item != getattr(value, name)})
-    if type(value) is dict:
-        return {name: _anchored(item, (*key, str(name)), composition) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_anchored(item, (*key, str(index)), composition) for index, item in enumerate(value))
-    return value
+def _spelling(model: type[BaseModel], name: str) -> str:
+    alias = getattr(model.model_fields.get(name), "validation_alias", None)
+    return alias if isinstance(alias, str) else name
 
 
-def _fields_around(model: type[BaseModel], key: Key) -> dict[str, Any]:
-    """The fields of the innermost model on the way to a key."""
-    for name in key[:-1]:
-        hints: list[Any] = [model.model_fields[name].annotation] if name in model.model_fields else []
-        for hint in hints:
-            if typing.get_origin(hint) is None and isinstance(hint, type) and issubclass(hint, BaseModel):
-                model = hint
-                break
-            hints += typing.get_args(hint)
-    return {field.alias or name: field for name, field in model.model_fields.items()}
+def _anchored(value: T, key: Key, folder: Callable[[Key], Path]) -> T:
+    """With each relative `Path` under `folder(its key)`. A default has the empty key, since no layer wrote it."""
+    made: Any = value
+    if isinstance(value, Path) and not value.is_absolute():
+        made = folder(key) / os.path.expanduser(value)
+    elif isinstance(value, BaseModel):
+        for name, item in value:
+            if isinstance(item, Path | BaseModel | dict | list | tuple | set | frozenset):
+                written = (*key, _spelling(type(value), name)) if key and name in value.model_fields_set else ()
+                if (new := _anchored(item, written, folder)) != item:
+                    made = made.model_copy(update={name: new})
+    elif type(made) is dict:
+        made = {name: _anchored(item, key and (*key, str(name)), folder) for name, item in made.items()}
+    elif type(made) in (list, tuple, set, frozenset):
+        made = type(made)(_anchored(item, key, folder) for item in made)
+    return typing.cast(T, made)

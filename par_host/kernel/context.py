@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from par_host.errors import ParError
 from par_host.kernel import config
 from par_host.kernel.hooks import HookRegistry, Hooks
-from par_host.kernel.mounts import Mount
+from par_host.kernel.mounts import Mount, NoConfig
 from par_host.kernel.plugin import missing_members
 from par_host.services import PROTOCOLS, Services
 
@@ -22,11 +22,10 @@ class ServiceAccess(Services):
     """Services by attribute, by name or by Protocol."""
 
     _mounts: list[Mount]
+    _services: Mapping[str, Any]
+    """Those within reach. An optional one that is absent is None."""
 
     def _lookup(self, name: str) -> Any:
-        raise NotImplementedError
-
-    def _reachable(self) -> Mapping[str, object]:
         raise NotImplementedError
 
     @overload
@@ -39,13 +38,13 @@ class ServiceAccess(Services):
         """A service, by its name or its Protocol."""
         if isinstance(service, str):
             return self._lookup(service)
-        declared = {**PROTOCOLS, **{m.provides: m.plugin.protocol for m in self._mounts if m.plugin and m.provides}}
-        names = [name for name in declared if service in (declared[name], PROTOCOLS.get(name))]
-        reachable = self._reachable()
-        names = names or [n for n, found in reachable.items() if found and not missing_members(found, service)]
+        names = [name for name, protocol in PROTOCOLS.items() if protocol is service]
+        names = names or [m.provides for m in self._mounts if m.provides and m.plugin and m.plugin.protocol is service]
+        present = {name: found for name, found in self._services.items() if found is not None}
+        names = names or [name for name, found in present.items() if not missing_members(found, service)]
         if len(names) == 1:
             return self._lookup(names[0])
-        if not names and None in reachable.values():
+        if not names and len(present) < len(self._services):
             return None  # an optional service that is not mounted
         raise ParError(
             f"{'Several services' if names else 'No service'} within reach can serve as {service.__name__}.",
@@ -56,7 +55,7 @@ class ServiceAccess(Services):
     if not TYPE_CHECKING:  # so that a type checker still catches a misspelt attribute
 
         def __getattr__(self, name: str) -> Any:
-            if name in PROTOCOLS or (name[0] != "_" and any(mount.provides == name for mount in self._mounts)):
+            if name[:1] != "_" and name in {*PROTOCOLS, *self._services, *(mount.provides for mount in self._mounts)}:
                 return self._lookup(name)
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
@@ -74,8 +73,7 @@ class Context(ServiceAccess):
         self.entries = mount.entries
         """For a plugin that declares `entries`: its service's tables, validated, by name."""
         self.hooks = Hooks(hooks, self, mounts.index(mount))
-        self._mount, self._mounts = mount, mounts
-        self._services = services
+        self._mount, self._mounts, self._services = mount, mounts, services
         self._views: dict[str, Any] = {}
         self._ready: list[Callable[[], Any]] = []
         self._drain: list[Callable[[], Any]] = []
@@ -99,7 +97,7 @@ class Context(ServiceAccess):
     def options(self, options: Mapping[str, Any], base: M) -> M:
         """The plugin's config with what a run's `options` say to this mount laid over it."""
         given = options.get(self.name)
-        return _overlaid(self.name, base, given) if isinstance(given, Mapping) else base
+        return config.overlay(base, given, self.name, self.root) if given and isinstance(given, Mapping) else base
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Raise if a run's `options` set something that no mounted plugin takes. `false` is always allowed."""
@@ -108,35 +106,22 @@ class Context(ServiceAccess):
             if not mounts and given is not False:
                 known = [mount.name for mount in self._mounts if mount.section == "plugins"]
                 raise ParError.unknown("plugin", name, known, "`options` are keyed by the name of a mounted plugin.")
-            if mounts and isinstance(given, Mapping) and (base := mounts[-1].config):
-                _overlaid(name, base, given)
+            if isinstance(given, Mapping):
+                config.overlay(mounts[-1].config or NoConfig(), given, name, self.root)
+            elif not isinstance(given, bool):
+                remedy = "Give a table of that plugin's keys, or false for off."
+                raise ParError(f"The options of {name!r} are not valid.", code="invalid_options", remedy=remedy)
 
     def _lookup(self, name: str) -> Any:
         if name not in self._views:
             if name not in self._services:
-                raise ParError(
-                    f"The plugin {self.name!r} uses the service {name!r} without declaring it.",
-                    code="undeclared_service",
-                    remedy=f'Add it to the decorator: @plugin(requires=["{name}"]).',
-                )
+                cause = f"The plugin {self.name!r} uses the service {name!r} without declaring it."
+                raise ParError(cause, code="undeclared_service", remedy=f'Write @plugin(requires=["{name}"]).')
             service = self._services[name]
-            self._views[name] = service.bind(self) if hasattr(service, "bind") else service
+            self._views[name] = service.bind(self) if callable(getattr(service, "bind", None)) else service
             if name in PROTOCOLS:
                 setattr(self, name, self._views[name])  # the next use is a plain attribute
         return self._views[name]
 
-    def _reachable(self) -> Mapping[str, object]:
-        return self._services
-
     def __repr__(self) -> str:
         return str(self._mount)
-
-
-def _overlaid(name: str, base: M, given: Mapping[str, Any]) -> M:
-    fields = type(base).model_fields
-    kept = {fields[key].alias or key: getattr(base, key) for key in base.model_fields_set & fields.keys()}
-    try:
-        return config.validate(type(base), {**kept, **(base.model_extra or {}), **given})
-    except ValidationError as error:
-        faults = [f"{'.'.join((name, *key))}: {cause} {fix}" for key, cause, fix in config.explain(type(base), error)]
-        raise ParError("These options are not valid.", code="invalid_options", remedy=" ".join(faults)) from None

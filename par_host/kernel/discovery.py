@@ -1,5 +1,6 @@
 """Entry points make a plugin findable. Nothing here imports one."""
 
+import logging
 from dataclasses import dataclass, field
 
 import importlib_metadata
@@ -30,8 +31,18 @@ class InstalledPlugin:
 
 def installed_plugins() -> list[InstalledPlugin]:
     """Every entry point in a `par_host.*` group, from one scan of the installed metadata."""
+    owners = []
+    for distribution in importlib_metadata.distributions():
+        try:  # only those that concern us are parsed, and one that is damaged hides no other
+            if PREFIX in (distribution.read_text("entry_points.txt") or ""):
+                owners.append((distribution, distribution.entry_points))
+        except Exception as error:
+            logging.getLogger("par_host").warning("A distribution's entry_points.txt is damaged: %s", error)
+    # A distribution may be on the path twice. As with its modules, the first counts.
+    first = {len(owners) > 1 and owner[0].name: owner for owner in reversed(owners)}
     return [
-        InstalledPlugin(point.name, point.group, point.value, point.dist)
-        for point in importlib_metadata.entry_points()
-        if point.group.startswith(PREFIX) and point.dist
+        InstalledPlugin(point.name, point.group, ":".join(filter(None, (point.module, point.attr))), distribution)
+        for distribution, points in first.values()
+        for point in points
+        if point.group.startswith(PREFIX)
     ]

@@ -4,13 +4,15 @@ import codecs
 import io
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from par_host.errors import ParError
 
 MAX_FILE_BYTES = 4 * 2**20
+MAX_DEPTH = 64
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 
 
@@ -21,61 +23,66 @@ def read_text(path: Path) -> str:
             data = file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
         raise ParError(f"{path} does not exist.", remedy="Correct the path, or write one with `par init`.") from None
-    except OSError as error:
-        raise ParError(f"{path} cannot be read ({error.strerror}).", remedy="Name a file that you may read.") from None
+    except (OSError, ValueError) as error:
+        raise ParError(f"{path} cannot be read: {error}.", remedy="Name a file that you may read.") from None
     if len(data) > MAX_FILE_BYTES:
         raise ParError(f"{path} is over the limit of 4 MB.", remedy="Check that it is the file you meant.")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ParError(f"Line {line} of {path} is not UTF-8.", remedy="Save the file as UTF-8.") from None
+        text = error.object[: error.start].decode(encoding, "replace") + "\0"
     if "\0" in text:
-        raise ParError(f"{path} holds NUL bytes.", remedy="Save the file as UTF-8.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ParError(f"Line {line} of {path} is not UTF-8 text.", remedy="Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-@dataclass
 class Environment:
-    """The process's variables, then those of the .env file in `folder`. Neither is ever changed."""
+    """The process's variables, then those of the .env file in each folder. None of them is ever changed."""
 
-    folder: Path
+    def __init__(self, *folders: Path) -> None:
+        self._paths = list(dict.fromkeys(folder / ".env" for folder in folders))
 
     def expand(self, text: str) -> str:
         return _REFERENCE.sub(self._value, text)
+
+    def expand_tree(self, value: Any, depth: int = 0) -> Any:
+        """A copy with `${...}` replaced. A failure stays in place, and counts only if no later layer covers it."""
+        if depth > MAX_DEPTH:
+            return ParError(f"It is nested over {MAX_DEPTH} deep.", remedy="Flatten it.")
+        if isinstance(value, Mapping):
+            return {str(name): self.expand_tree(item, depth + 1) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.expand_tree(item, depth + 1) for item in value]
+        try:
+            return self.expand(value) if isinstance(value, str) else value
+        except ParError as error:
+            return error
 
     def _value(self, match: re.Match[str]) -> str:
         name, default = match.groups()
         if match[0] == "$${":
             return "${"
         if name is None or "${" in (default or ""):
-            raise ParError(
-                "It has a ${ that is not ${NAME} or ${NAME:-default}; these do not nest.",
-                remedy="Correct it, or write $${ for those two characters.",
-            )
-        value = os.environ.get(name) or self._file.get(name, os.environ.get(name))
-        if default is not None:
-            return value or default
-        if value is None:
-            raise ParError(
-                f"The environment variable {name} is not set.",
-                remedy=f"Set it, add it to {self.folder / '.env'}, or write ${{{name}:-default}}.",
-            )
-        return value
+            cause = "It has a ${ that is not ${NAME} or ${NAME:-default}; these do not nest."
+            raise ParError(cause, remedy="Correct it, or write $${ for those two characters.")
+        value = os.environ.get(name) or self._saved.get(name, os.environ.get(name))
+        if value is None and default is None:
+            remedy = f"Set it, add it to {self._paths[0]}, or write ${{{name}:-default}}."
+            raise ParError(f"The environment variable {name} is not set.", remedy=remedy)
+        return value or default or ""
 
     @cached_property
-    def _file(self) -> dict[str, str]:
-        path = self.folder / ".env"
-        if not path.is_file():
-            return {}
-        from dotenv.parser import parse_stream
-
+    def _saved(self) -> dict[str, str]:
         values = {}
-        for binding in parse_stream(io.StringIO(read_text(path))):
-            if binding.error:  # the line is not quoted, since it may hold a secret
-                text = binding.original.string
-                line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-                raise ParError(f"Line {line} of {path} cannot be read.", remedy="Write NAME=value, and close quotes.")
-            if binding.key and binding.value is not None:
-                values[binding.key] = binding.value
+        for path in filter(os.path.isfile, reversed(self._paths)):
+            from dotenv.parser import parse_stream
+
+            for key, value, (text, line), failed in parse_stream(io.StringIO(read_text(path))):
+                if failed:  # the line is not quoted, since it may hold a secret
+                    line += text.count("\n", 0, len(text) - len(text.lstrip()))
+                    raise ParError(f"Line {line} of {path} cannot be read.", remedy="Write NAME=value; close quotes.")
+                if key and value is not None:
+                    values[key] = value
         return values

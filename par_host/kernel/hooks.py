@@ -2,10 +2,9 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 import pluggy
 
@@ -20,12 +19,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _specify, _implement = pluggy.HookspecMarker("par_host"), pluggy.HookimplMarker("par_host")
 
 
-@dataclass(frozen=True, slots=True)
-class _Link:
+class _Link(NamedTuple):
     mount: str
     culprit: str
-    call: Callable[..., Any]
-    """Takes all of the hook's arguments, in order."""
+    call: Callable[..., Any]  # takes all of the hook's arguments, in order
 
 
 class HookRegistry:
@@ -35,19 +32,25 @@ class HookRegistry:
         self._manager = pluggy.PluginManager("par_host")
         self._owners: dict[object, tuple[int, int, Context]] = {}
         self._chains: dict[str, tuple[_Link, ...]] = {}
+        self._all_defined = False
 
     def define(self, spec: Callable[..., Any]) -> None:
         try:
-            self._manager.add_hookspecs(_holding(_specify(_double(spec))))
-        except (ValueError, pluggy.PluginValidationError) as error:
+            self._manager.add_hookspecs(_holding(spec, _specify))
+        except pluggy.PluginValidationError as error:
+            raise _refusal(f"{self._owners[error.plugin][2]} has a wrong {spec.__name__} hook", error) from error
+        except ValueError as error:
             raise _refusal(f"The hook {spec.__name__} cannot be defined", error) from error
 
     def add(self, function: Callable[..., Any], priority: int, owner: "Context", position: int) -> Callable[[], None]:
-        holder = _holding(_implement(_double(function)))
+        holder = _holding(function, _implement)
+        if self._all_defined:
+            self._caller(holder.__name__)
         self._owners[holder] = (priority, position, owner)
 
         def remove() -> None:
-            self._manager.unregister(holder)
+            if self._manager.is_registered(holder):  # from 1.7, pluggy itself takes back a refused one
+                self._manager.unregister(holder)
             del self._owners[holder]
             self._chains.clear()
 
@@ -55,26 +58,28 @@ class HookRegistry:
             self._manager.register(holder, f"{owner.name}@{id(holder)}")
         except pluggy.PluginValidationError as error:
             remove()
-            takes = ", ".join(getattr(self._manager.hook, function.__name__).spec.argnames)
-            raise _refusal(f"The hook {function.__name__} takes only ({takes})", error) from error
+            takes = ", ".join(self._caller(holder.__name__).spec.argnames)
+            raise _refusal(f"The hook {holder.__name__} takes only ({takes})", error) from error
         self._chains.clear()
         return remove
 
     def check_pending(self) -> None:
         """Once every plugin is up, a hook that nobody defined is a misspelling."""
-        callers = vars(self._manager.hook)
-        for name, caller in callers.items():
-            for hook in () if caller.has_spec() else caller.get_hookimpls():
-                error = ParError.unknown("hook", name, [n for n, other in callers.items() if other.has_spec()])
-                raise ParError(f"{self._owners[hook.plugin][2]}: {error.message}", code=error.code, remedy=error.remedy)
+        self._all_defined = True
+        for name, caller in vars(self._manager.hook).items():
+            for hook in caller.get_hookimpls():
+                self._caller(name, f"It was added by {self._owners[hook.plugin][2]}.")
+
+    def _caller(self, name: str, remedy: str = "A plugin defines a new one with ctx.hooks.define.") -> Any:
+        defined = {other: caller for other, caller in vars(self._manager.hook).items() if caller.has_spec()}
+        if name not in defined:
+            raise ParError.unknown("hook", name, defined, remedy)
+        return defined[name]
 
     def chain(self, name: str) -> tuple[_Link, ...]:
         """By priority, then composition order, then order of adding."""
         if name not in self._chains:
-            caller = getattr(self._manager.hook, name, None)
-            if caller is None or not caller.has_spec():
-                raise ParError.unknown("hook", name, vars(self._manager.hook), "Define it with ctx.hooks.define.")
-            links = []
+            caller, links = self._caller(name), []
             for hook in sorted(caller.get_hookimpls(), key=lambda hook: self._owners[hook.plugin][:2]):
                 mount = self._owners[hook.plugin][2].name
                 call = _adapted(hook.function.__wrapped__, hook.argnames, caller.spec.argnames)
@@ -162,34 +167,27 @@ async def _descend(
     return result
 
 
-def _double(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in with the same name and signature, since pluggy marks what it is given and methods take no mark."""
-
-    def double() -> None: ...
-
-    double.__name__ = function.__name__
-    vars(double).update(__wrapped__=function, __signature__=inspect.signature(function))
-    return double
-
-
-def _holding(function: Callable[..., Any]) -> ModuleType:
+def _holding(function: Callable[..., Any], mark: Callable[[Any], Any]) -> ModuleType:
+    """A namespace for pluggy to scan. It holds a stand-in, since a method takes no mark."""
+    if not inspect.isroutine(function):
+        raise ParError(f"A {type(function).__name__} is no hook.", code="invalid_hook", remedy="Give a function.")
     holder = ModuleType(function.__name__)
-    setattr(holder, function.__name__, function)
+    setattr(holder, function.__name__, mark(wraps(function, updated=())(lambda: None)))
     return holder
 
 
 def _adapted(function: Callable[..., Any], takes: tuple[str, ...], given: tuple[str, ...]) -> Callable[..., Any]:
     if takes == given and inspect.iscoroutinefunction(function):
         return function
-    positions = [given.index(name) for name in takes]
+    wanted = [(name, given.index(name)) for name in inspect.signature(function).parameters if name in given]
 
     async def call(*arguments: Any) -> Any:
-        result = function(*[arguments[position] for position in positions])
+        result = function(**{name: arguments[position] for name, position in wanted})
         return await result if inspect.isawaitable(result) else result
 
     return call
 
 
 def _refusal(what: str, error: Exception) -> ParError:
-    detail = str(error).splitlines()[-1].rstrip(".")
+    detail = str(error).splitlines()[-1].partition(" within namespace")[0].rstrip(".")
     return ParError(f"{what}: {detail}.", code="invalid_hook", remedy="Correct its name or its parameters.")

@@ -1,7 +1,5 @@
 """`Host`: a composition, checked when it is made and running inside `async with`."""
 
-import asyncio
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +14,6 @@ from par_host.kernel.mounts import Mount
 from par_host.kernel.order import start_order
 from par_host.services import RESTRICTED
 
-logger = logging.getLogger("par_host")
 Settings = Mapping[str, Any] | None
 
 
@@ -28,20 +25,16 @@ class Host(ServiceAccess):
     """
 
     def __init__(self, composition: Composition, overrides: Settings, instances: Settings) -> None:
-        self._mounts = []
         composition.add_overrides(overrides or {})
-        if composition.faults:  # with a layer missing, further faults might be its echo
-            raise CompositionError(composition.faults)
-        for mount, table in mounts.select(composition, instances or {}):
+        selected = mounts.select(composition, instances or {})
+        for mount, table in selected:
             mounts.load(composition, mount, table)
-            self._mounts.append(mount)
-        self._order = start_order(composition, self._mounts)
+        self._order = start_order(composition, [mount for mount, _ in selected])
         if composition.faults:
             raise CompositionError(list(dict.fromkeys(composition.faults)))
-        self._root = composition.root
+        self._mounts = [mount for mount, _ in selected if mount in self._order]
+        self._root, self._services = composition.root, {}
         self._life: Lifecycle | None = None
-        self._owner: asyncio.Task[list[ParError]] | None = None
-        self._closing = asyncio.Event()
 
     @classmethod
     def from_file(cls, *paths: str | os.PathLike[str], overrides: Settings = None, instances: Settings = None) -> Self:
@@ -51,6 +44,8 @@ class Host(ServiceAccess):
     @classmethod
     def from_dict(cls, tree: Mapping[str, Any], *, overrides: Settings = None, instances: Settings = None) -> Self:
         """The same shape as the TOML, where `use` may also be a plugin itself. Paths start at the working directory."""
+        if not isinstance(tree, Mapping):
+            raise ParError(f"A {type(tree).__name__} is no composition.", remedy="Give a dict, or use Host.from_file.")
         composition = Composition(Path.cwd())
         composition.add(tree, Origin("from_dict", composition.root))
         return cls(composition, overrides, instances)
@@ -62,76 +57,37 @@ class Host(ServiceAccess):
 
     async def start(self) -> None:
         """Start every plugin. If one fails, those that had started are stopped again."""
-        if self._owner and not self._owner.done():
+        if self._life and not self._life.task.done():
             raise ParError("The host is running already.", code="host_running", remedy="Close it first.")
-        self._life = life = Lifecycle(self._mounts, self._order, self._root)
-        self._closing = asyncio.Event()
-        started = asyncio.get_running_loop().create_future()
-        self._owner = owner = asyncio.create_task(self._live(life, started), name="par-host")
-        try:
-            await asyncio.shield(started)
-        except BaseException:
-            if started.cancel():
-                owner.cancel()
-            self._closing.set()
-            await asyncio.wait([owner])
-            for failure in [] if owner.cancelled() else owner.result():
-                logger.warning("%s", failure)
-            self._owner = None
-            raise
-
-    async def _live(self, life: Lifecycle, started: asyncio.Future[None]) -> list[ParError]:
-        """The one task that enters and leaves every plugin, whichever tasks start and close the host."""
-        try:
-            await life.start()
-            started.set_result(None)
-            await self._closing.wait()
-        except (Exception, asyncio.CancelledError) as error:
-            if not started.done():
-                started.set_exception(error)
-        failures = await life.stop()
-        self._life = None
-        return failures
+        self._life = Lifecycle(self._mounts, self._order, self._root)
+        self._services = self._life.services
+        await self._life.wait_started()
 
     async def close(self) -> None:
-        """Let running work finish, then stop every plugin. Failures are raised together, and only once."""
-        if (owner := self._owner) is None:
-            return
-        self._closing.set()
-        failures = await asyncio.shield(owner)
-        if self._owner is not owner:  # another close was waiting too, and has reported
-            return
-        self._owner = None
-        if len(failures) == 1:
-            raise failures[0]
-        if failures:
-            listing = "".join(f"\n  - {failure}" for failure in failures)
-            raise ParError(
-                f"{len(failures)} cleanups failed:{listing}", category="internal", code="plugin_stop_failed"
-            ) from ExceptionGroup("cleanups", failures)
+        """Let running work finish, then stop every plugin. Failures are raised together, and only once.
+
+        A plugin's own task cannot wait for that plugin's end, so there it begins the stop and returns.
+        """
+        if self._life:
+            await self._life.close()
 
     async def __aenter__(self) -> Self:
         await self.start()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if self._life:
+            await self._life.close(quietly=kind is not None)
 
     def _lookup(self, name: str) -> Any:
         if name in RESTRICTED:
             allowed = " or ".join(f"host.{other}" for other in RESTRICTED[name])
             raise _NotOnHost(f"{name} is not on the host.", category="permission_denied", remedy=f"Use {allowed}.")
-        return self._service(name)
-
-    def _service(self, name: str) -> Any:
-        if self._life and name not in self._life.slots:
-            raise ParError.unknown("service", name, self._life.slots, "Mount a plugin that provides it.")
-        if self._life is None or not self._life.slots[name].overridden:
+        if name in self._services:
+            return self._services[name]
+        if name in (provided := [mount.provides for mount in self._mounts if mount.provides]):
             raise ParError("The host is not running.", code="host_not_running", remedy="Use it inside `async with`.")
-        return self._life.slots[name]()
-
-    def _reachable(self) -> Mapping[str, object]:
-        return {m.provides: self._service(m.provides) for m in self._mounts if m.provides}
+        raise ParError.unknown("service", name, provided, "Mount a plugin that provides it.")
 
 
 class _NotOnHost(ParError, AttributeError):

@@ -2,8 +2,11 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,95 +21,147 @@ from par_host.services import PROTOCOLS
 from par_host.services.hooks import HOOKS
 from par_host.services.providers import ModelProvider
 
+SLOW_STOP = 10.0
+"""Seconds after which a cleanup that still runs is named in the log."""
+logger = logging.getLogger("par_host")
+_inside: ContextVar[tuple["Lifecycle", ...]] = ContextVar("par_host.inside", default=())
+
 
 class Lifecycle:
-    """One life of a host. `start` and `stop` must run in one task, as libraries with cancel scopes demand."""
+    """One life of a host. One task leads it, whichever tasks start and close the host."""
 
     def __init__(self, mounts: list[Mount], order: list[Mount], root: Path) -> None:
-        self._mounts, self._order, self._root = mounts, order, root
-        self.slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
-        self.hooks = HookRegistry()
-        self._started: list[tuple[Context, AsyncExitStack]] = []
-        for spec in HOOKS:
-            self.hooks.define(spec)
+        self.services: dict[str, Any] = {}  # those that are up
+        self._slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
+        self._hooks = HookRegistry()
+        self._context = di.Factory(Context, mounts=mounts, root=root, hooks=self._hooks)
+        self._started: list[tuple[Context, asyncio.Event, asyncio.Task[None]]] = []
+        self._failures: list[ParError] = []
+        self._up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._closing = asyncio.Event()
+        self.task = asyncio.create_task(self._live(order), name="par-host")
 
-    async def start(self) -> None:
-        """On failure, the caller unwinds with `stop`."""
-        for mount in self._order:
-            try:
+    async def wait_started(self) -> None:
+        try:
+            await asyncio.shield(self._up)
+        except BaseException:
+            if self._up.cancel():
+                self.task.cancel()
+            await self.close(quietly=True)
+            raise
+
+    async def close(self, *, quietly: bool = False) -> None:
+        """`quietly` logs failures, so that they do not take the place of an exception already on its way."""
+        self._closing.set()
+        if self in _inside.get():
+            return
+        await asyncio.wait([self.task])  # if the caller is cancelled, the stop goes on
+        failures, self._failures = self._failures, []
+        if quietly:
+            for failure in failures:
+                logger.warning("%s", failure)
+        elif len(failures) == 1:
+            raise failures[0]
+        elif failures:
+            message = f"{len(failures)} cleanups failed:" + "".join(f"\n  - {failure}" for failure in failures)
+            raise ParError(message, category="internal", code="plugin_stop_failed") from ExceptionGroup("", failures)
+
+    async def _live(self, order: list[Mount]) -> None:
+        _inside.set((*_inside.get(), self))  # every task that a plugin starts inherits this
+        try:
+            for spec in HOOKS:
+                self._hooks.define(spec)
+            for mount in order:
                 await self._start(mount)
-            except (Exception, SystemExit) as error:
-                raise _failure(f"{mount} failed to start", "plugin_start_failed", error) from error
-        self.hooks.check_pending()
-        for ctx, _ in self._started:
-            for callback in ctx._ready:
-                try:
-                    await _call(callback)
-                except Exception as error:
-                    raise _failure(f"{ctx} failed in on_ready", "plugin_start_failed", error) from error
+            self._hooks.check_pending()
+            for ctx, _, _ in self._started:
+                for callback in ctx._ready:
+                    await _run(callback, f"{ctx} failed in on_ready.", "plugin_start_failed")
+            self._up.set_result(None)
+            await self._closing.wait()
+        except (Exception, asyncio.CancelledError) as error:
+            if not self._up.done():
+                self._up.set_exception(error)
+        for ctx, _, _ in reversed(self._started):
+            await self._clean(ctx, ctx._drain)
+        for _, leave, task in reversed(self._started):
+            leave.set()
+            while not task.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([task])
 
     async def _start(self, mount: Mount) -> None:
-        assert mount.plugin
         absent: di.Provider[Any] = di.Object(None)
-        needs = {name: self.slots.get(name, absent) for name in (*mount.requires, *mount.plugin.optional)}
-        ctx = di.Factory(Context, mount, self._mounts, self._root, self.hooks, services=di.Dict(needs))()
-        teardown = AsyncExitStack()
-        self._started.append((ctx, teardown))
+        ctx = self._context(mount, services=di.Dict({name: self._slots.get(name, absent) for name in mount.uses})())
+        up, leave = asyncio.get_running_loop().create_future(), asyncio.Event()
+        task = asyncio.create_task(self._hold(mount, ctx, up, leave), name=f"par-host {mount.name}")
+        self._started.append((ctx, leave, task))
         try:
-            instance = await teardown.enter_async_context(mount.plugin.running(ctx, mount.config))
+            await up
         except BaseException:
             ctx._drain.clear()  # it never admitted any work
+            if up.cancelled():
+                task.cancel()
             raise
+
+    async def _hold(self, mount: Mount, ctx: Context, up: asyncio.Future[None], leave: asyncio.Event) -> None:
+        """Enter and leave a plugin in one task, as cancel scopes demand. In its own, so that they reach no other."""
+        teardown = AsyncExitStack()
+        try:
+            await _run(partial(self._enter, mount, ctx, teardown), f"{ctx} failed to start.", "plugin_start_failed")
+            up.set_result(None)
+        except Exception as error:
+            if not up.done():
+                up.set_exception(error)
+        while not leave.is_set():
+            try:
+                await leave.wait()
+            except asyncio.CancelledError:  # its task group crashed, or the loop is ending: stop all, in order
+                self._closing.set()
+        await self._clean(ctx, [teardown.aclose])
+        await self._clean(ctx, ctx._stop)
+
+    async def _enter(self, mount: Mount, ctx: Context, teardown: AsyncExitStack) -> None:
+        assert mount.plugin
+        instance = await teardown.enter_async_context(mount.plugin.running(ctx, mount.config))
         if mount.section == "providers":
             _check_instance(instance, ModelProvider)
             ctx.on_stop(ctx.providers.register(mount.name, instance))
-        elif mount.provides:
-            _check_instance(instance, PROTOCOLS.get(mount.provides, mount.plugin.protocol))
-            self.slots[mount.provides].override(di.Object(instance))
-            ctx.on_stop(self.slots[mount.provides].reset_override)
+        elif name := mount.provides:
+            _check_instance(instance, PROTOCOLS.get(name, mount.plugin.protocol))
+            self._slots[name].override(di.Object(instance))
+            self.services[name] = self._slots[name]()
+            ctx.on_stop(partial(self.services.__delitem__, name))
 
-    async def stop(self) -> list[ParError]:
-        """Drain all, then stop each, last started first. Every cleanup runs; their failures are returned."""
-        failures = []
-
-        async def attempt(ctx: Context, callback: Callable[[], Any]) -> None:
+    async def _clean(self, ctx: Context, callbacks: list[Callable[[], Any]]) -> None:
+        """Last added first. Every one runs, whatever the others raise."""
+        while callbacks:
+            slow = "Still waiting for %s to stop. If it awaits the work that called close(), that wait never ends."
+            warning = asyncio.get_running_loop().call_later(SLOW_STOP, logger.warning, slow, ctx)
             try:
-                await _call(callback)
-            except (Exception, asyncio.CancelledError) as error:  # such as from awaiting a task that it cancelled
-                failures.append(_failure(f"{ctx} failed to stop", "plugin_stop_failed", error))
-
-        for ctx, _ in reversed(self._started):
-            while ctx._drain:
-                await attempt(ctx, ctx._drain.pop())
-        while self._started:
-            ctx, teardown = self._started.pop()
-            await attempt(ctx, teardown.aclose)
-            while ctx._stop:
-                await attempt(ctx, ctx._stop.pop())
-        return failures
+                await _run(callbacks.pop(), f"{ctx} failed to stop.", "plugin_stop_failed")
+            except ParError as failure:
+                self._failures.append(failure)
+            warning.cancel()
 
 
-async def _call(callback: Callable[[], Any]) -> None:
-    if inspect.isawaitable(result := callback()):
-        await result
+async def _run(callback: Callable[[], Any], what: str, code: str) -> None:
+    """Run a plugin's code. Even a CancelledError is its failure, such as from awaiting a task that it cancelled."""
+    try:
+        if inspect.isawaitable(result := callback()):
+            await result
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        cause = ParError.wrap(error, "It", code=code)
+        failure = ParError(f"{what} {cause.message}", category=cause.category, code=cause.code, details=cause.details)
+        failure.remedy, failure.retryable = cause.remedy or "Mend the plugin or its settings.", cause.retryable
+        raise failure from error
 
 
 def _check_instance(instance: object, protocol: type | None) -> None:
     if instance is None:
         raise ParError("It gave no instance.", remedy="Yield the service or model provider.")
     if protocol and (missing := missing_members(instance, protocol)):
-        raise ParError(
-            f"Its {type(instance).__name__} does not satisfy {protocol.__name__}.",
-            remedy=f"Implement {', '.join(missing)}.",
-        )
-
-
-def _failure(what: str, code: str, error: BaseException) -> ParError:
-    if isinstance(error, ParError):
-        failure = ParError(f"{what}: {error.message}", category=error.category, code=error.code, remedy=error.remedy)
-    else:
-        message = f"{what}: {type(error).__name__}: {str(error).rstrip('.')}."
-        remedy = "Mend the plugin or its settings, or set enabled = false."
-        failure = ParError(message, category="internal", code=code, remedy=remedy)
-    failure.__cause__ = error
-    return failure
+        cause = f"Its {type(instance).__name__} does not satisfy {protocol.__name__}."
+        raise ParError(cause, remedy=f"Implement {', '.join(missing)}.")

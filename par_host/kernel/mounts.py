@@ -2,11 +2,11 @@
 
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field
 
 from par_host.errors import ParError, suggest
 from par_host.kernel import config
@@ -15,11 +15,18 @@ from par_host.kernel.discovery import PREFIX, InstalledPlugin, installed_plugins
 from par_host.kernel.plugin import PLUGIN_API, Plugin
 
 
-class _NoConfig(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+class NoConfig(BaseModel, defer_build=True):
+    pass
 
 
-@dataclass
+class _Head(BaseModel, defer_build=True):
+    """The keys of a table that are the kernel's."""
+
+    use: str = Field(default="", description='Write a name, or "module:attribute".')
+    enabled: bool = Field(default=True, description="Write true or false.")
+
+
+@dataclass(eq=False)
 class Mount:
     """One table under `[services]`, `[providers]` or `[plugins]`."""
 
@@ -54,128 +61,117 @@ class Mount:
         implied = ("providers",) if self.section == "providers" else ()
         return (*self.plugin.requires, *implied) if self.plugin else implied
 
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return (*self.requires, *(self.plugin.optional if self.plugin else ()))
+
     def __str__(self) -> str:
         return f"[{self.section}.{self.name}] ({self.installed or self.use})"
 
 
 def select(composition: Composition, instances: Mapping[str, object]) -> list[tuple[Mount, dict[str, Any]]]:
     """Each enabled mount with the rest of its table. This imports nothing."""
-    installed: dict[tuple[str, str], list[InstalledPlugin]] = {}
-    for found in installed_plugins():
-        installed.setdefault((found.group, found.name), []).append(found)
-    ready = {_instance_key(name): instance for name, instance in instances.items()}
+    installed = installed_plugins()
     selected = []
     for section in SECTIONS:
-        for name, table in _tables(composition, section):
-            key = (section, name)
-            if key in ready or not _enabled(composition, key, table.pop("enabled", True)):
-                continue
-            use = table.pop("use", name)
-            mount = Mount(section, name, str(use), composition.origin((*key, "use")).label)
+        ready = {name: given for key, given in instances.items() if (name := _instance_name(key, section))}
+        for name, table in _tables(composition, section, but=ready):
+            key, use = (section, name), table.pop("use", name)
+            mount = Mount(section, name, use if isinstance(use, str) else "", composition.origin((*key, "use")).label)
             if isinstance(use, Plugin):
                 mount.plugin, mount.use = use, f"{use.function.__module__}:{use.function.__name__}"
             elif not isinstance(use, str):
-                if not composition.report_unexpanded(use, (*key, "use")):
-                    composition.fault((*key, "use"), "It must be a string.", 'Write a name, or "module:attribute".')
-                mount.use = ""
+                config.load(_Head, {"use": use}, key, composition)
             elif ":" not in use:
                 mount.installed = _find(composition, mount, installed)
             selected.append((mount, table))
-        for (where, name), instance in ready.items():
-            if where == section:
-                selected.append(
-                    (Mount(section, name, type(instance).__name__, "instances", None, _giving(instance)), {})
-                )
+        for name, given in ready.items():
+            selected.append((Mount(section, name, type(given).__name__, "instances", None, _giving(given)), {}))
     return selected
 
 
 def load(composition: Composition, mount: Mount, table: dict[str, Any]) -> None:
     """Import the mount's plugin and validate its table."""
     try:
-        if mount.plugin is None and (mount.installed or ":" in mount.use):
+        if mount.plugin or mount.installed or ":" in mount.use:
             mount.plugin = _import(composition, mount)
         model = mount.plugin.config_type if mount.plugin else None
     except (Exception, SystemExit) as error:
-        own = isinstance(error, ParError)
-        cause = f"{mount.installed or mount.use} cannot be loaded: {'' if own else type(error).__name__ + ': '}{error}"
-        remedy = "" if own else "Mend or reinstall it, or set enabled = false."
-        composition.fault(mount.key, cause if own else f"{cause.rstrip('.')}.", remedy)
+        failure = ParError.wrap(error, "Loading it")
+        remedy = failure.remedy or "Mend or reinstall it, or set enabled = false."
+        composition.fault(mount.key, f"Cannot use {mount.installed or mount.use}. {failure.message}", remedy)
         mount.plugin = None
     if mount.plugin is None:
+        composition.report_unexpanded(table, mount.key)
         return
-    if model:
-        mount.config = config.load(model, table, mount.key, composition)
-    elif table:
-        config.load(_NoConfig, table, mount.key, composition)
-    if mount.plugin.entries and mount.provides:
+    # An unreadable layer may have swapped a default service, whose keys are then another plugin's.
+    if (model or table) and (composition.whole or (mount.section, mount.file) != ("services", "defaults")):
+        mount.config = config.load(model or NoConfig, table, mount.key, composition)
+    if (entries := mount.plugin.entries) and mount.provides:
         for name, entry in _tables(composition, mount.provides):
             key = (mount.provides, name)
-            if _enabled(composition, key, entry.pop("enabled", True)):
-                mount.entries[name] = config.load(mount.plugin.entries, {**entry, "name": name}, key, composition)
+            if "name" in entries.model_fields and entry.setdefault("name", name) != name:
+                composition.fault((*key, "name"), "The table's own key is its name.", "Remove it.")
+            mount.entries[name] = config.load(entries, entry, key, composition)
 
 
-def _tables(composition: Composition, section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _tables(composition: Composition, section: str, but: Container[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A copy of each table of a section that is not switched off."""
     tables = composition.tree.get(section, {})
     if not isinstance(tables, dict):
         composition.fault((section,), "It must hold tables.", f"Write [{section}.<name>].")
         return
     for name, table in tables.items():
-        if isinstance(table, dict):
-            yield name, dict(table)
-        else:
+        if not isinstance(table, dict):
             remedy = f"Write [{section}.{name}] with its keys below it; enabled = false switches it off."
             composition.fault((section, name), "It must be a table.", remedy)
+        elif name not in but:
+            rest = dict(table)
+            if not isinstance(enabled := rest.pop("enabled", True), bool):
+                head = config.load(_Head, {"enabled": enabled}, (section, name), composition)
+                enabled = head is None or head.enabled
+            if enabled:
+                yield name, rest
 
 
-def _enabled(composition: Composition, key: Key, value: object) -> bool:
-    try:
-        return value if isinstance(value, bool) else TypeAdapter(bool).validate_python(value)
-    except ValidationError:
-        if not composition.report_unexpanded(value, (*key, "enabled")):
-            composition.fault((*key, "enabled"), "It must be true or false.", "Correct the value.")
-        return True
-
-
-def _find(
-    composition: Composition, mount: Mount, installed: Mapping[tuple[str, str], list[InstalledPlugin]]
-) -> InstalledPlugin | None:
-    found = installed.get((mount.group, mount.use), [])
+def _find(composition: Composition, mount: Mount, installed: list[InstalledPlugin]) -> InstalledPlugin | None:
+    group = [other for other in installed if other.group == mount.group]
+    found = [other for other in group if other.name == mount.use]
     if len(found) == 1:
         return found[0]
     if found:
-        cause = f"Several distributions claim {mount.use!r}: {'; '.join(map(str, found))}."
+        cause = f"Several distributions claim {mount.use!r}: {'; '.join(sorted(map(str, found)))}."
         remedy = f'Uninstall all but one, or choose with use = "{found[0].target}".'
-    elif names := [name for group, name in installed if group == mount.group]:
+    elif group or mount.section != "services":
         cause = f"No plugin named {mount.use!r} is installed in the group {mount.group}."
-        remedy = f'{suggest(mount.use, names)} Otherwise install its package, or write use = "module:attribute".'
+        nearest = suggest(mount.use, {other.name for other in group})
+        remedy = f'{nearest} Otherwise install its package, or write use = "module:attribute".'
     else:
-        services = {group.rpartition(".")[2] for group, _ in installed if group.startswith(f"{PREFIX}services.")}
+        services = {other.group.partition(f"{PREFIX}services.")[2] for other in installed} - {""}
         cause = f"No installed plugin implements a service named {mount.name!r}."
         remedy = f"{suggest(mount.name, services)} Otherwise install its package."
-    key = (*mount.key, "use") if mount.use != mount.name else mount.key
-    composition.fault(key, cause, remedy)
+    written = mount.use != mount.name
+    composition.fault((*mount.key, "use") if written else mount.key, cause, remedy, absence=not (found or written))
     return None
 
 
 def _import(composition: Composition, mount: Mount) -> Plugin:
     folder = str(composition.origin((*mount.key, "use")).folder)
-    if not mount.installed and folder not in sys.path:
+    if not (mount.plugin or mount.installed or folder in sys.path):
         sys.path.append(folder)  # the application's own code lies beside the file that names it
-    found = pkgutil.resolve_name(mount.installed.target if mount.installed else mount.use)
+    found = mount.plugin or pkgutil.resolve_name(mount.installed.target if mount.installed else mount.use)
     if not isinstance(found, Plugin):
         raise ParError("It is not a plugin.", remedy="Name a function that is decorated with @plugin.")
     if found.api > PLUGIN_API:
-        raise ParError(
-            f"It was written for plugin API {found.api}, and this par-host has {PLUGIN_API}.",
-            remedy="Upgrade par-host, or install an earlier version of the plugin.",
-        )
+        cause = f"It was written for plugin API {found.api}, and this par-host has {PLUGIN_API}."
+        raise ParError(cause, remedy="Upgrade par-host, or install an earlier version of the plugin.")
     return found
 
 
-def _instance_key(name: str) -> Key:
-    """ "tools" and "services.tools" name a service, and "providers.openai" a model provider."""
-    section, _, rest = name.partition(".")
-    return (section, rest) if rest and section in ("services", "providers") else ("services", name)
+def _instance_name(key: str, section: str) -> str | None:
+    """A key such as "providers.openai" names a model provider, and "tools" or "services.tools" a service."""
+    where, _, name = key.partition(".") if key.startswith(("services.", "providers.")) else ("services", "", key)
+    return name if where == section else None
 
 
 def _giving(instance: object) -> Plugin:

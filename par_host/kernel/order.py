@@ -1,16 +1,19 @@
 """How the mounts fit together: who provides what, and in which order they start."""
 
-from par_host.errors import suggest
-from par_host.kernel.composition import SECTIONS, Composition
+from par_host.errors import Fault, suggest
+from par_host.kernel.composition import SECTIONS, Composition, Key
 from par_host.kernel.mounts import Mount
 from par_host.services import PROTOCOLS, RESTRICTED
 
 
 def start_order(composition: Composition, mounts: list[Mount]) -> list[Mount]:
     """Composition order, except that a service goes ahead of its first user. Reports what does not fit."""
+    swapped = {mount.provides for mount in mounts if mount.file == "instances"} - {None}
+    _check_names(composition, mounts)
+    mounts = [mount for mount in mounts if mount.file == "instances" or mount.provides not in swapped]
     providers = _providers(composition, mounts)
-    _check_tables(composition, mounts)
-    ordered: dict[tuple[str, ...], Mount] = {}
+    unloaded = {mount.name for mount in mounts if not mount.plugin}  # each may provide the service of its name
+    ordered: dict[Key, Mount] = {}
 
     def place(mount: Mount, users: list[Mount]) -> None:
         if mount.key in ordered:
@@ -19,8 +22,16 @@ def start_order(composition: Composition, mounts: list[Mount]) -> list[Mount]:
             cycle = " -> ".join(user.name for user in [*users[users.index(mount) :], mount])
             composition.fault(mount.key, f"It is in a cycle: {cycle}.", "Take one of these requirements away.")
             return
-        for service in _needs(composition, mount, providers):
-            place(providers[service], [*users, mount])
+        for service in mount.uses:
+            if service in RESTRICTED and mount.provides not in RESTRICTED[service]:
+                allowed = " and ".join(RESTRICTED[service])
+                composition.fault(mount.key, f"Only {allowed} may require {service}.", "Require one of those instead.")
+            elif service in providers:
+                place(providers[service], [*users, mount])
+            elif service in mount.requires and service not in unloaded:
+                cause = f"It requires the service {service!r}, which nothing provides."
+                nearest = "" if service in PROTOCOLS else suggest(service, providers)
+                composition.fault(mount.key, cause, f"Mount or enable one that does. {nearest}", absence=True)
         ordered[mount.key] = mount
 
     for mount in mounts:
@@ -41,26 +52,18 @@ def _providers(composition: Composition, mounts: list[Mount]) -> dict[str, Mount
     return providers
 
 
-def _needs(composition: Composition, mount: Mount, providers: dict[str, Mount]) -> list[str]:
-    needs = []
-    for service in (*mount.requires, *(mount.plugin.optional if mount.plugin else ())):
-        if service in RESTRICTED and mount.provides not in RESTRICTED[service]:
-            allowed = " and ".join(RESTRICTED[service])
-            composition.fault(mount.key, f"Only {allowed} may require {service}.", "Require one of those instead.")
-        elif service in providers:
-            needs.append(service)
-        elif service in mount.requires:
-            known = "" if service in PROTOCOLS else suggest(service, providers)
-            remedy = f"Mount or enable a plugin that provides it. {known}".rstrip()
-            composition.fault(mount.key, f"It requires the service {service!r}, which nothing provides.", remedy)
-    return needs
-
-
-def _check_tables(composition: Composition, mounts: list[Mount]) -> None:
+def _check_names(composition: Composition, mounts: list[Mount]) -> None:
+    """Report each top-level key and each instance that nothing would take."""
+    loaded = [mount.plugin for mount in mounts if mount.plugin and mount.file != "instances"]
+    tables = [composition.tree.get(section) for section in ("services", "plugins")]
+    named = {name for table in tables if isinstance(table, dict) for name in table}
     known = {*SECTIONS, "extends", *(m.provides for m in mounts if m.provides and m.plugin and m.plugin.entries)}
-    # Whether a service that is broken, switched off or swapped for an instance would take a table is unknown.
-    services = composition.tree.get("services")
-    loaded = {mount.provides for mount in mounts if mount.plugin and mount.file != "instances"}
-    unsure = (set(services) if isinstance(services, dict) else set()) | {m.name for m in mounts if not m.plugin}
-    for name in composition.tree.keys() - known - (unsure - loaded):
-        composition.fault((name,), "This key is unknown.", f"{suggest(name, known)} Otherwise remove it.")
+    # Whether a mount that is broken, switched off or swapped for an instance would take a table is unknown.
+    unsure = named - {mount.name for mount in mounts if mount.plugin in loaded}
+    for name in sorted(composition.tree.keys() - known - unsure):
+        composition.fault((name,), "This key is unknown.", f"{suggest(name, known)} Otherwise remove it.", absence=True)
+    services = {*PROTOCOLS, *named, *(name for p in loaded for name in (*p.requires, *p.optional, p.provides) if name)}
+    for mount in mounts:
+        if (mount.file, mount.section) == ("instances", "services") and mount.name not in services:
+            remedy = f'{suggest(mount.name, services)} A model provider is written "providers.<name>".'
+            composition.faults.append(Fault("instances", mount.name, "No plugin provides or uses it.", remedy))

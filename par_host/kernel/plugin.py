@@ -5,7 +5,7 @@ import typing
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, overload
 
 from pydantic import BaseModel
@@ -39,24 +39,21 @@ class Plugin:
             hint = eval(hint, inspect.unwrap(self.function).__globals__)
         if inspect.isclass(hint) and typing.get_origin(hint) is None and issubclass(hint, BaseModel):
             return hint
-        raise ParError(
-            f"The plugin {self.function.__name__} has the wrong parameters.",
-            remedy="Write it as (ctx), or as (ctx, config: Config) where Config is a pydantic model.",
-        )
+        remedy = "Write it as (ctx), or as (ctx, config: Config) where Config is a pydantic model."
+        raise ParError(f"The plugin {self.function.__name__} has the wrong parameters.", remedy=remedy)
 
     @asynccontextmanager
     async def running(self, ctx: object, config: BaseModel | None) -> AsyncIterator[Any]:
         """Start the plugin, give what it yields or returns, and run its teardown on leaving."""
-        arguments = (ctx,) if config is None else (ctx, config)
-        if inspect.isasyncgenfunction(self.function):
-            async with asynccontextmanager(self.function)(*arguments) as instance:
+        made = self.function(ctx) if config is None else self.function(ctx, config)
+        if inspect.isasyncgenfunction(inspect.unwrap(self.function)):  # it may be a context manager already
+            async with asynccontextmanager(lambda: made)() if inspect.isasyncgen(made) else made as instance:
                 yield instance
-        elif inspect.isgeneratorfunction(self.function):
-            with contextmanager(self.function)(*arguments) as instance:
+        elif inspect.isgeneratorfunction(inspect.unwrap(self.function)):
+            with contextmanager(lambda: made)() if inspect.isgenerator(made) else made as instance:
                 yield instance
         else:
-            instance = self.function(*arguments)
-            yield await instance if inspect.isawaitable(instance) else instance
+            yield await made if inspect.iscoroutine(made) else made
 
 
 @overload
@@ -86,14 +83,11 @@ def plugin(function: Callable[..., Any] | None = None, /, **declared: Any) -> An
         entries: The model of each `[<service>.<name>]` table, which it receives as `ctx.entries`.
         api: The plugin API that it was written for.
     """
-    for key in ("requires", "optional"):
-        names = declared.get(key, ())
-        declared[key] = (names,) if isinstance(names, str) else tuple(names)
-
-    def declare(function: Callable[..., Any]) -> Plugin:
-        return Plugin(function, **declared)
-
-    return declare(function) if function else declare
+    if declared.get("api", 1) > PLUGIN_API:  # its other arguments may be unknown here; mounting it says so
+        declared = {"api": declared["api"]}
+    for key in declared.keys() & {"requires", "optional"}:
+        declared[key] = (declared[key],) if isinstance(declared[key], str) else tuple(declared[key])
+    return Plugin(function, **declared) if function else partial(Plugin, **declared)
 
 
 def missing_members(instance: object, protocol: type) -> list[str]:

@@ -1,5 +1,6 @@
 """`registry`: the providers service. Every model call passes here, and so through the model hooks."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from copy import copy
@@ -31,6 +32,8 @@ class ModelRegistry:
     def register(self, name: str, provider: ModelProvider) -> Callable[[], None]:
         if not name or "/" in name:
             raise ParError(f"{name!r} cannot name a provider.", remedy="Choose a name with no slash.")
+        if not callable(getattr(provider, "complete", None)):
+            raise ParError(f"A {type(provider).__name__} is no model provider.", remedy="Implement complete(request).")
         if name in self._providers:
             raise ParError(f"The provider {name!r} exists already.", code="duplicate_provider", remedy="Rename one.")
         self._providers[name] = provider
@@ -43,7 +46,11 @@ class ModelRegistry:
 
     async def check(self, model: str) -> None:
         if check := getattr(self._find(model), "check", None):
-            await check(model.partition("/")[2])
+            name, _, model_name = model.partition("/")
+            try:
+                await check(model_name)
+            except Exception as error:
+                raise ParError.wrap(error, f"The provider {name!r}", code="provider_failed")  # noqa: B904
 
     async def complete(self, request: ModelRequest) -> ModelResponse:
         response = await self._ctx.hooks.wrap(
@@ -67,6 +74,10 @@ class ModelRegistry:
             response = await provider.complete(request)
             if not isinstance(response, ModelResponse):
                 raise _not_a_response(f"The provider {request.provider!r}", response)
+            message = replace(response.message, provider=request.provider)
+        except asyncio.CancelledError:
+            events.publish(ModelFailed.of(run, model=model, code="cancelled", seconds=time.perf_counter() - began))
+            raise
         except Exception as error:
             failure = ParError.wrap(error, f"The provider {request.provider!r}", code="provider_failed")
             events.publish(ModelFailed.of(run, model=model, code=failure.code, seconds=time.perf_counter() - began))
@@ -75,11 +86,11 @@ class ModelRegistry:
         if events.wants(ModelResponded):
             seconds = time.perf_counter() - began
             events.publish(ModelResponded.of(run, model=model, finish=finish, usage=usage, seconds=seconds))
-        return ModelResponse(replace(response.message, provider=request.provider), finish, usage, model)
+        return ModelResponse(message, finish, usage, model)
 
     def _find(self, model: str) -> ModelProvider:
         name, _, model_name = model.partition("/")
-        if not model_name:
+        if not (name and model_name):
             raise ParError(
                 f"{model!r} is not a model's full name.", code="unknown_model", remedy='Write "<provider>/<model>".'
             )
