@@ -12,7 +12,7 @@ from par_host.errors import ParError, suggest
 from par_host.kernel.composition import Composition, Key
 
 M = TypeVar("M", bound=BaseModel)
-T = TypeVar("T")
+_REQUIRED = "This key is required."
 
 
 def load(model: type[M], table: dict[str, Any], at: Key, composition: Composition) -> M | None:
@@ -25,7 +25,7 @@ def load(model: type[M], table: dict[str, Any], at: Key, composition: Compositio
             if not any((*at, *key)[: len(known)] == known for known in unexpanded):
                 composition.fault((*at, *key), cause, remedy, absence=not key or cause == _REQUIRED)
         return None
-    return _anchored(config, at, lambda key: composition.origin(key).folder if key else composition.root)
+    return typing.cast(M, _anchored(config, at, lambda key: composition.origin(key).folder))
 
 
 def overlay(base: M, given: Mapping[str, Any], name: str, root: Path) -> M:
@@ -33,7 +33,7 @@ def overlay(base: M, given: Mapping[str, Any], name: str, root: Path) -> M:
     model = type(base)
     table = {**{_spelling(model, key): value for key, value in base if key in base.model_fields_set}, **given}
     try:
-        return _anchored(_validate(model, table), (), lambda key: root)
+        return typing.cast(M, _anchored(_validate(model, table), (), lambda key: root))
     except Exception as error:
         faults = [f"{'.'.join((name, *key))}: {cause} {fix}" for key, cause, fix in _explain(model, table, error)]
     raise ParError("These options are not valid.", code="invalid_options", remedy=" ".join(faults))
@@ -42,9 +42,6 @@ def overlay(base: M, given: Mapping[str, Any], name: str, root: Path) -> M:
 def _validate(model: type[M], table: Mapping[str, Any]) -> M:
     """Unknown keys are errors, at any depth, unless the outermost model allows them."""
     return model.model_validate(table, extra=None if model.model_config.get("extra") == "allow" else "forbid")
-
-
-_REQUIRED = "This key is required."
 
 
 def _explain(model: type[BaseModel], table: Any, error: Exception) -> Iterator[tuple[Key, str, str]]:
@@ -82,19 +79,16 @@ def _spelling(model: type[BaseModel], name: str) -> str:
     return alias if isinstance(alias, str) else name
 
 
-def _anchored(value: T, key: Key, folder: Callable[[Key], Path]) -> T:
-    """With each relative `Path` under `folder(its key)`. A default has the empty key, since no layer wrote it."""
-    made: Any = value
-    if isinstance(value, Path) and not value.is_absolute():
-        made = folder(key) / os.path.expanduser(value)
-    elif isinstance(value, BaseModel):
-        for name, item in value:
-            if isinstance(item, Path | BaseModel | dict | list | tuple | set | frozenset):
-                written = (*key, _spelling(type(value), name)) if key and name in value.model_fields_set else ()
-                if (new := _anchored(item, written, folder)) != item:
-                    made = made.model_copy(update={name: new})
-    elif type(made) is dict:
-        made = {name: _anchored(item, key and (*key, str(name)), folder) for name, item in made.items()}
-    elif type(made) in (list, tuple, set, frozenset):
-        made = type(made)(_anchored(item, key, folder) for item in made)
-    return typing.cast(T, made)
+def _anchored(value: Any, key: Key, folder: Callable[[Key], Path]) -> Any:
+    """With each relative `Path` under `folder(its key)`. A default has the empty key, which is the root's."""
+    if isinstance(value, Path):
+        return value if value.is_absolute() else folder(key) / os.path.expanduser(value)
+    if type(value) is dict:
+        return {name: _anchored(item, key and (*key, str(name)), folder) for name, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(_anchored(item, key, folder) for item in value)
+    for name, item in value if isinstance(value, BaseModel) else ():
+        written = (*key, _spelling(type(value), name)) if key and name in value.model_fields_set else ()
+        if (new := _anchored(item, written, folder)) is not item and new != item:
+            value = value.model_copy(update={name: new})
+    return value

@@ -46,16 +46,15 @@ class ServiceAccess(Services):
             return self._lookup(names[0])
         if not names and len(present) < len(self._services):
             return None  # an optional service that is not mounted
-        raise ParError(
-            f"{'Several services' if names else 'No service'} within reach can serve as {service.__name__}.",
-            code="unknown_service",
-            remedy="Mount its plugin, name it in @plugin(requires=[...]), and if need be get it by that name.",
-        )
+        cause = f"{'Several services' if names else 'No service'} within reach can serve as {service.__name__}."
+        raise ParError(cause, code="unknown_service", remedy="Mount and require its plugin, or get it by its name.")
 
     if not TYPE_CHECKING:  # so that a type checker still catches a misspelt attribute
 
         def __getattr__(self, name: str) -> Any:
-            if name[:1] != "_" and name in {*PROTOCOLS, *self._services, *(mount.provides for mount in self._mounts)}:
+            if name[:1] != "_" and (
+                name in self._services or name in {*PROTOCOLS, *(m.provides for m in self._mounts)}
+            ):
                 return self._lookup(name)
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
@@ -72,7 +71,7 @@ class Context(ServiceAccess):
         """The folder of the composition file."""
         self.entries = mount.entries
         """For a plugin that declares `entries`: its service's tables, validated, by name."""
-        self.hooks = Hooks(hooks, self, mounts.index(mount))
+        self.hooks = Hooks(hooks, self)
         self._mount, self._mounts, self._services = mount, mounts, services
         self._views: dict[str, Any] = {}
         self._ready: list[Callable[[], Any]] = []

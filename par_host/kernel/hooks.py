@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 import pluggy
 
 from par_host.errors import ParError
+from par_host.services.hooks import HOOKS
 
 if TYPE_CHECKING:
     from par_host.kernel.context import Context
@@ -31,8 +32,10 @@ class HookRegistry:
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("par_host")
         self._owners: dict[object, tuple[int, int, Context]] = {}
-        self._chains: dict[str, tuple[_Link, ...]] = {}
+        self._chains: dict[str, list[_Link]] = {}
         self._all_defined = False
+        for spec in HOOKS:
+            self.define(spec)
 
     def define(self, spec: Callable[..., Any]) -> None:
         try:
@@ -42,26 +45,19 @@ class HookRegistry:
         except ValueError as error:
             raise _refusal(f"The hook {spec.__name__} cannot be defined", error) from error
 
-    def add(self, function: Callable[..., Any], priority: int, owner: "Context", position: int) -> Callable[[], None]:
+    def add(self, function: Callable[..., Any], priority: int, owner: "Context") -> None:
         holder = _holding(function, _implement)
         if self._all_defined:
             self._caller(holder.__name__)
-        self._owners[holder] = (priority, position, owner)
-
-        def remove() -> None:
-            if self._manager.is_registered(holder):  # from 1.7, pluggy itself takes back a refused one
-                self._manager.unregister(holder)
-            del self._owners[holder]
-            self._chains.clear()
-
+        self._owners[holder] = (priority, owner._mounts.index(owner._mount), owner)
         try:
             self._manager.register(holder, f"{owner.name}@{id(holder)}")
         except pluggy.PluginValidationError as error:
-            remove()
             takes = ", ".join(self._caller(holder.__name__).spec.argnames)
             raise _refusal(f"The hook {holder.__name__} takes only ({takes})", error) from error
         self._chains.clear()
-        return remove
+        owner.on_stop(self._chains.clear)
+        owner.on_stop(partial(self._manager.unregister, holder))
 
     def check_pending(self) -> None:
         """Once every plugin is up, a hook that nobody defined is a misspelling."""
@@ -76,23 +72,23 @@ class HookRegistry:
             raise ParError.unknown("hook", name, defined, remedy)
         return defined[name]
 
-    def chain(self, name: str) -> tuple[_Link, ...]:
-        """By priority, then composition order, then order of adding."""
-        if name not in self._chains:
+    def chain(self, name: str, options: Mapping[str, Any] | None) -> list[_Link]:
+        """By priority, then composition order, then order of adding; without the mounts that are switched off."""
+        if (links := self._chains.get(name)) is None:
             caller, links = self._caller(name), []
             for hook in sorted(caller.get_hookimpls(), key=lambda hook: self._owners[hook.plugin][:2]):
                 mount = self._owners[hook.plugin][2].name
                 call = _adapted(hook.function.__wrapped__, hook.argnames, caller.spec.argnames)
                 links.append(_Link(mount, f"The {name} hook of {mount!r}", call))
-            self._chains[name] = tuple(links)
-        return self._chains[name]
+            self._chains[name] = links
+        return [link for link in links if options.get(link.mount) is not False] if options else links
 
 
 class Hooks:
     """`ctx.hooks`. Calls take a run's `options`, and pass over the hooks of each mount that these switch off."""
 
-    def __init__(self, registry: HookRegistry, owner: "Context", position: int) -> None:
-        self._registry, self._owner, self._position = registry, owner, position
+    def __init__(self, registry: HookRegistry, owner: "Context") -> None:
+        self._registry, self._owner = registry, owner
 
     @overload
     def add(self, function: F, /, *, priority: int = 0) -> F: ...
@@ -104,7 +100,7 @@ class Hooks:
         """Implement the hook that the function is named after. A lower priority runs first, and is outermost."""
         if function is None:
             return partial(self.add, priority=priority)
-        self._owner.on_stop(self._registry.add(function, priority, self._owner, self._position))
+        self._registry.add(function, priority, self._owner)
         return function
 
     def define(self, spec: F) -> F:
@@ -115,12 +111,11 @@ class Hooks:
     async def call(self, name: str, *arguments: Any, options: Mapping[str, Any] | None = None) -> list[Any]:
         """Await each implementation in turn, and return their results."""
         results = []
-        for link in self._registry.chain(name):
-            if not options or options.get(link.mount) is not False:
-                try:
-                    results.append(await link.call(*arguments))
-                except Exception as error:
-                    raise ParError.wrap(error, link.culprit, code="hook_failed")  # noqa: B904
+        for link in self._registry.chain(name, options):
+            try:
+                results.append(await link.call(*arguments))
+            except Exception as error:
+                raise ParError.wrap(error, link.culprit, code="hook_failed")  # noqa: B904
         return results
 
     def wrap(
@@ -136,29 +131,21 @@ class Hooks:
 
         `hand_on(value, again)` sees what a wrapper gives to `call_next`, and returns what the next one gets.
         """
-        links = self._registry.chain(name)
-        if options:
-            links = tuple(link for link in links if options.get(link.mount) is not False)
+        links = self._registry.chain(name, options)
         return _descend(links, 0, value, innermost, hand_on) if links else innermost(value)
 
 
-async def _descend(
-    links: tuple[_Link, ...],
-    depth: int,
-    value: T,
-    innermost: Callable[[T], Awaitable[R]],
-    hand_on: Callable[[T, bool], T] | None,
-) -> R:
+async def _descend(links: list[_Link], depth: int, value: Any, innermost: Callable[[Any], Any], hand_on: Any) -> Any:
     again = False
 
-    def call_next(inner: T) -> Awaitable[R]:
+    def call_next(inner: Any) -> Any:
         nonlocal again
         if hand_on:
             inner, again = hand_on(inner, again), True
         return _descend(links, depth + 1, inner, innermost, hand_on) if depth + 1 < len(links) else innermost(inner)
 
     try:
-        result: R = await links[depth].call(value, call_next)
+        result = await links[depth].call(value, call_next)
     except Exception as error:
         raise ParError.wrap(error, links[depth].culprit, code="hook_failed")  # noqa: B904
     if result is None:

@@ -18,7 +18,6 @@ from par_host.kernel.hooks import HookRegistry
 from par_host.kernel.mounts import Mount
 from par_host.kernel.plugin import missing_members
 from par_host.services import PROTOCOLS
-from par_host.services.hooks import HOOKS
 from par_host.services.providers import ModelProvider
 
 SLOW_STOP = 10.0
@@ -69,8 +68,6 @@ class Lifecycle:
     async def _live(self, order: list[Mount]) -> None:
         _inside.set((*_inside.get(), self))  # every task that a plugin starts inherits this
         try:
-            for spec in HOOKS:
-                self._hooks.define(spec)
             for mount in order:
                 await self._start(mount)
             self._hooks.check_pending()

@@ -85,8 +85,7 @@ def select(composition: Composition, instances: Mapping[str, object]) -> list[tu
             elif ":" not in use:
                 mount.installed = _find(composition, mount, installed)
             selected.append((mount, table))
-        for name, given in ready.items():
-            selected.append((Mount(section, name, type(given).__name__, "instances", None, _giving(given)), {}))
+        selected += [(_giving(section, name, given), {}) for name, given in ready.items()]
     return selected
 
 
@@ -174,5 +173,5 @@ def _instance_name(key: str, section: str) -> str | None:
     return name if where == section else None
 
 
-def _giving(instance: object) -> Plugin:
-    return Plugin(lambda ctx: instance)
+def _giving(section: str, name: str, instance: object) -> Mount:
+    return Mount(section, name, type(instance).__name__, "instances", plugin=Plugin(lambda ctx: instance))
