@@ -106,11 +106,15 @@ class SessionStorageWriter(Protocol):
         """Store all of the batch or none of it, and return the new revision once it would survive a power cut.
 
         Raises `lease_lost` if the lease is no longer held, `session_exists` if `batch.create` finds a session, and
-        `seq_conflict` if `batch.start` is not the stored tail or the session is missing.
+        `seq_conflict` if `batch.start` is not the stored tail or the session is missing. A batch that neither
+        creates nor has records changes nothing. Once a cancelled call has returned, its write can no longer land.
         """
 
     async def delete(self, lease: Lease) -> None:
-        """Remove the session, if it exists, and leave none of its text in the store's files. May raise `lease_lost`."""
+        """Remove the session, if it exists, and leave none of its text in the store's files.
+
+        The lease stays held. Raises `lease_lost`.
+        """
 
 
 class SessionStorage(SessionStorageReader, SessionStorageWriter, Protocol):

@@ -36,7 +36,7 @@ class Contract:
 
 def service_of(host: Host, name: str) -> Any:
     """Any service of a running host, even one that applications cannot reach."""
-    return host._service(name)
+    return host._services[name]
 
 
 def _blocking(test: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
