@@ -13,6 +13,8 @@ from par_providers.models.local.progress import Progress
 
 _KEPT_BYTES = 8192
 _SHOWN_LINES = 8
+# OpenMP's threads otherwise spin while they wait for each other, which is many times slower on a busy machine.
+_DEFAULT_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive"}
 
 
 class Child(asyncio.SubprocessProtocol):
@@ -32,7 +34,7 @@ class Child(asyncio.SubprocessProtocol):
             _, child = await asyncio.get_running_loop().subprocess_exec(
                 cls,
                 *command,
-                env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
+                env={**_DEFAULT_ENVIRONMENT, **os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"},
                 start_new_session=capabilities.has("process_groups"),  # out of reach of the terminal's Ctrl-C
             )
         except OSError as error:
