@@ -27,8 +27,10 @@ _BROKEN_PIPE = 141  # what a shell reports of a program that SIGPIPE ended
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # closed, as by 2>&-; `print` would fall back on stdout
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter())
@@ -217,7 +219,7 @@ class _PrintableFormatter(logging.Formatter):
 
 def _flush_or_discard() -> None:
     """Python flushes again as it exits, and would complain there of a reader that has gone."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
+    for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:

@@ -166,6 +166,11 @@ def test_a_broken_pipe_is_quiet(staged, words):
     assert Path("stopped").exists() == ("run" in words)
 
 
+def test_a_closed_stderr_leaves_the_answer_alone(staged):
+    with par_process("run", "tool", preexec_fn=lambda: os.close(2)) as process:
+        assert (process.stdout.read(), process.wait()) == (b"It said hello\n", 0)
+
+
 def test_a_terminal_that_is_not_utf8(staged):
     outcome = par_child("run", input="café ☃".encode(), env={"PYTHONIOENCODING": "ascii"})
     assert (outcome.code, outcome.out) == (0, "caf\\xe9 \\u2603\n")
