@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from par_host import Image, Message, SessionEvent, ToolCall, Usage
 
 Id = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]  # so that their sums can be written too
 
 
 class TurnStart(TypedDict):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 
 class Queues:
@@ -11,14 +12,18 @@ class Queues:
     def __contains__(self, key: str) -> bool:
         return key in self._waiting
 
-    async def enter(self, key: str, wait: float) -> bool:
-        """Whether it became the caller's turn within `wait` seconds. If so, the caller must `leave`."""
+    async def enter(self, key: str, wait: float | None, meanwhile: Callable[[], Awaitable[None]]) -> bool:
+        """Whether it became the caller's turn within `wait` seconds. If so, the caller must `leave`.
+
+        One who has to wait runs `meanwhile` with their place already taken, and gives it up if that raises.
+        """
         if key not in self._waiting:
             self._waiting[key] = deque()
             return True
         ticket = asyncio.get_running_loop().create_future()
         self._waiting[key].append(ticket)
         try:
+            await meanwhile()
             await asyncio.wait([ticket], timeout=wait)
         except BaseException:
             if ticket.done():

@@ -80,6 +80,8 @@ class LogReader:
 
     async def _named_by(self, checkpoint: Any, stop: int) -> dict[int, tuple[SessionEvent, int]]:
         wanted = deque(sorted({*checkpoint["surface"], checkpoint["header"]} - {None}))
+        if wanted and wanted[0] < 0:
+            raise ValueError("it names a negative seq")
         events = {}
         while wanted:
             seqs = [wanted.popleft()]

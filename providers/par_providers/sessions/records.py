@@ -30,11 +30,8 @@ def encode(seq: int, event_type: str, time: int, data: Mapping[str, Any], intent
         record = _dumps(_plain(envelope, 0))
     except ValueError as error:
         raise Invalid(f"it is not JSON ({error})") from None
-    if record.isascii():
-        size = len(record)
-    else:  # half of a surrogate pair cannot be stored or sent, so it becomes U+FFFD
-        record = record.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        size = len(record.encode())
+    record = well_formed(record)
+    size = len(record) if record.isascii() else len(record.encode())
     if size > MAX_RECORD_BYTES:
         raise ParError(
             f"This {event_type} event has {size:,} bytes, over the limit of {MAX_RECORD_BYTES // 2**20} MB.",
@@ -42,6 +39,11 @@ def encode(seq: int, event_type: str, time: int, data: Mapping[str, Any], intent
             remedy="Keep large content elsewhere, and log a reference to it.",
         )
     return record
+
+
+def well_formed(text: str) -> str:
+    """Half of a surrogate pair cannot be stored or sent, so it becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _plain(value: Any, depth: int) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -21,9 +21,9 @@ from par_host import (
     SessionStorage,
     StoredSession,
     check_name,
-    new_id,
     now_ms,
 )
+from par_providers.sessions.admission import Admit, in_scope, new_header, only_new, taken
 from par_providers.sessions.queues import Queues
 from par_providers.sessions.reading import LogReader
 from par_providers.sessions.session import Session
@@ -33,8 +33,6 @@ from par_providers.sessions.writing import LogWriter
 
 logger = logging.getLogger("par_host.sessions")
 _blocks: ContextVar[tuple[object, ...]] = ContextVar("exclusive_blocks", default=())
-Admit = Callable[[SessionHeader | None], object]
-"""Sees the header under an id, or None, and raises if the caller may not go on."""
 
 
 class Config(BaseModel):
@@ -62,20 +60,22 @@ class Sessions:
         kind: str = "conversation",
         parent: LogicalSession | None = None,
     ) -> Session:
-        header = _new_header(id, parent.header.scope if parent else scope, kind, parent)
+        header = new_header(id, scope, kind, parent)
         try:
-            session = await self._take(header.id, partial(_must_be_new, header.id), header, min(self._wait, 1))
+            session = await self._take(header.id, only_new, header, min(self._wait, 1))
         except ParError as error:
-            raise _exists(header.id) if error.code == "session_busy" else error from None  # another is making it
+            if error.code == "session_busy":  # another is making it
+                raise taken(header.id) from None
+            raise
         try:
             await session._writer.flush()
         except BaseException:
-            self._let_go(session)
+            await self._close_quietly(session)
             raise
         return session
 
     async def open(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Session:
-        session = await self._take(id, _in_scope(id, scope, must_exist=True), None, self._wait)
+        session = await self._take(id, in_scope(id, scope), None, self._wait)
         if session._holders == 1 and not session._writer.lost:  # so no turn is live
             _end_cut_off_turn(session)
         return session
@@ -84,18 +84,22 @@ class Sessions:
     async def exclusive(
         self, id: str | None, *, scope: AnyScope = DEFAULT_SCOPE, create: bool = False, kind: str = "conversation"
     ) -> AsyncIterator[Session]:
-        header = _new_header(id, scope, kind) if create else None
+        header = new_header(id, scope, kind) if create else None
         id = header.id if header else check_name("session id", id)
-        admit, deadline, outer = _in_scope(id, scope, must_exist=not create), self._deadline(), _blocks.get()
+        admit, deadline, outer = (
+            in_scope(id, scope, must_exist=not create),
+            time.monotonic() + self._wait,
+            _blocks.get(),
+        )
         if id in self._live:
-            admit(self._live[id].header)  # before waiting, since "busy" would betray another scope's session
+            admit(self._live[id].header)
         if self._block_of.get(id) in outer:
             raise ParError(
                 f"A turn of the session {id!r} was started from inside one of its own, and would wait forever.",
                 code="session_reentered",
                 remedy="Use another session for the inner turn.",
             )
-        if not await self._turns.enter(id, self._wait):
+        if not await self._turns.enter(id, self._wait, partial(self._refuse_early, id, admit)):
             raise self._busy(id)
         try:
             session = await self._take(id, admit, header, max(deadline - time.monotonic(), 0))
@@ -104,50 +108,53 @@ class Sessions:
             try:
                 yield session
             except BaseException:
-                try:
-                    await self.close(session)
-                except ParError as error:  # the first failure is the one to raise
-                    logger.warning("The session %r was closed with events unwritten: %s", id, error)
+                del self._block_of[id]
+                await self._close_quietly(session)
                 raise
+            del self._block_of[id]
+            if not session._holders and session._writer.queue:  # the host stopped under the turn
+                await session._writer.flush()
             await self.close(session)
         finally:
             _blocks.set(outer)
-            self._block_of.pop(id, None)
             self._turns.leave(id)
 
     async def claim(self, kind: str) -> Session | None:
+        self._check_running()
+        check_name("kind", kind)
         after = None
         while page := await self._storage.list(kind=kind, due_by=now_ms(), after=after):
             after = page[-1].header.id
             for stored in sorted(page, key=lambda stored: stored.wake_at or 0):
-                if session := await self._claim(stored.header.id):
+                if session := await self._claim(stored.header.id, kind):
                     return session
         return None
 
-    async def _claim(self, id: str) -> Session | None:
+    async def _claim(self, id: str, kind: str) -> Session | None:
         if id in self._live or id in self._opening or id in self._turns:
             return None
         try:
-            session = await self._take(id, _in_scope(id, ALL_SCOPES, must_exist=True), None, 0)
+            session = await self._take(id, in_scope(id, ALL_SCOPES), None, 0)
         except ParError as error:
             if error.code in ("session_corrupt", "unsupported_format"):
                 logger.error("A session that is due cannot be claimed: %s", error)
             elif error.code not in ("session_busy", "session_not_found"):
                 raise
             return None
-        if session.wake_at is not None and session.wake_at <= now_ms():
+        if session.header.kind == kind and session.wake_at is not None and session.wake_at <= now_ms():
             return session
         await self.close(session)  # another did the work between the listing and the lease
         return None
 
     async def flush(self, session: LogicalSession) -> None:
-        own = _own(session)
+        own = self._own(session)
         own._check_open()
         await own._writer.flush()
 
     async def close(self, session: LogicalSession) -> None:
-        own = _own(session)
-        if closing := self._let_go(own):
+        own = self._own(session)
+        turns_own = own._holders == 1 and own.id in self._block_of  # no surplus close takes that hold
+        if not turns_own and (closing := self._let_go(own)):
             if failure := await asyncio.shield(closing):
                 raise failure
         elif own._holders:
@@ -155,13 +162,12 @@ class Sessions:
 
     async def delete(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
         # A damaged header hides the scope, so only ALL_SCOPES can delete such a session.
-        admit = _in_scope(id, scope, must_exist=True)
-        lease, _ = await self._lease(id, admit, self._wait, lenient=scope is ALL_SCOPES)
+        lease, _ = await self._lease(id, in_scope(id, scope), self._wait, lenient=scope is ALL_SCOPES)
         try:
             self._warm.drop(id)
             await self._storage.delete(lease)
         finally:
-            await self._storage.release(lease)
+            await self._give_back(lease)
 
     def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Session | None:
         session = self._live.get(id)
@@ -183,8 +189,7 @@ class Sessions:
     async def _take(self, id: str, admit: Admit, new: SessionHeader | None, wait: float) -> Session:
         """Share the live session, or lease and load it. `new` is its header if it does not exist."""
         deadline = time.monotonic() + wait
-        if not await self._opening.enter(check_name("session id", id), wait):
-            raise self._busy(id)
+        await self._opening.enter(id, None, partial(self._refuse_early, id, admit))  # those ahead have their deadlines
         try:
             if session := self._live.get(id):
                 admit(session.header)
@@ -198,13 +203,19 @@ class Sessions:
                 state, last = await self._warm.take(stored, reader) if stored else (LogState(), None)
                 self._check_running()
             except BaseException:
-                await self._storage.release(lease)
+                await self._give_back(lease)
                 raise
             session = Session(header, stored, state, last, reader, LogWriter(self._storage, lease, header, stored))
             self._live[id], self._leases[id] = session, lease
             return session
         finally:
             self._opening.leave(id)
+
+    async def _refuse_early(self, id: str, admit: Admit) -> None:
+        """Before any wait, since "busy" would betray another scope's session. A missing one may be on its way."""
+        found = self._live.get(id) or await self._storage.stat(id) or self._live.get(id)
+        if found:
+            admit(found.header)
 
     async def _lease(
         self, id: str, admit: Admit, wait: float, *, lenient: bool = False
@@ -220,7 +231,7 @@ class Sessions:
             return stored
 
         self._check_running()
-        lease = await self._storage.acquire(check_name("session id", id), 0)
+        lease = await self._storage.acquire(id, 0)
         if lease is None and wait:
             await look()  # a caller who will be refused is refused at once
             lease = await self._storage.acquire(id, wait)
@@ -230,8 +241,15 @@ class Sessions:
         try:
             return lease, await look()
         except BaseException:
-            await self._storage.release(lease)
+            await self._give_back(lease)
             raise
+
+    async def _close_quietly(self, session: Session) -> None:
+        """For one who has an error to raise already."""
+        try:
+            await self.close(session)
+        except ParError as error:
+            logger.warning("The session %r was closed with events unwritten: %s", session.id, error)
 
     def _let_go(self, session: Session) -> "asyncio.Task[ParError | None] | None":
         """Drop one hold. After the last, the returned task writes what is left and frees the lease."""
@@ -240,22 +258,35 @@ class Sessions:
             return None
         session._holders = 0
         del self._live[session.id]
-        closing = session._writer.close(partial(self._release, session, self._leases.pop(session.id)))
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.discard)
-        return closing
+        return self._tracked(session._writer.close(partial(self._retire, session, self._leases.pop(session.id))))
 
-    async def _release(self, session: Session, lease: Lease) -> None:
+    def _tracked(self, task: "asyncio.Task[ParError | None]") -> "asyncio.Task[ParError | None]":
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+        return task
+
+    async def _retire(self, session: Session, lease: Lease) -> None:
         writer = session._writer
         if writer.revision and not writer.queue and not writer.lost:
             self._warm.put(Warm(session.header, writer.revision, session._state, session._last_record))
+        await self._release(lease)
+
+    async def _give_back(self, lease: Lease) -> None:
+        """In a task of its own, so that the caller's cancellation cannot keep the lease."""
+        await asyncio.shield(self._tracked(asyncio.create_task(self._release(lease))))
+
+    async def _release(self, lease: Lease) -> None:
         try:
             await self._storage.release(lease)
         except Exception as error:  # the events are safe, and a store that cannot be reached drops its leases
-            logger.warning("The lease of %r could not be released: %s", session.id, error)
+            logger.warning("The lease of %r could not be released: %s", lease.session_id, error)
 
-    def _deadline(self) -> float:
-        return time.monotonic() + self._wait
+    def _own(self, session: LogicalSession) -> Session:
+        if not isinstance(session, Session) or (session._holders and self._live.get(session.id) is not session):
+            raise ParError(
+                f"{session!r} is not a session of this host.", remedy="Pass what its `create` or `open` returned."
+            )
+        return session
 
     def _check_running(self) -> None:
         if self._stopped:
@@ -271,36 +302,6 @@ class Sessions:
         )
 
 
-def _new_header(id: str | None, scope: AnyScope, kind: str, parent: LogicalSession | None = None) -> SessionHeader:
-    id, scope = new_id("s") if id is None else id, DEFAULT_SCOPE if scope is ALL_SCOPES else scope
-    if parent:
-        return SessionHeader(id, scope, kind, parent=parent.id, depth=parent.header.depth + 1)
-    return SessionHeader(id, scope, kind)
-
-
-def _in_scope(id: str, scope: AnyScope, *, must_exist: bool) -> Admit:
-    if scope is not ALL_SCOPES:
-        check_name("scope", scope)
-
-    def admit(header: SessionHeader | None) -> None:
-        if must_exist if header is None else scope not in (ALL_SCOPES, header.scope):
-            where = "" if scope is ALL_SCOPES else f" in the scope {scope!r}"
-            raise ParError(
-                f"There is no session {id!r}{where}.", code="session_not_found", remedy="Check the id and the scope."
-            )
-
-    return admit
-
-
-def _must_be_new(id: str, header: SessionHeader | None) -> None:
-    if header:
-        raise _exists(id)
-
-
-def _exists(id: str) -> ParError:
-    return ParError(f"The session id {id!r} is taken.", code="session_exists", remedy="Open it, or choose another id.")
-
-
 def _end_cut_off_turn(session: Session) -> None:
     status = session.turn.status if session.turn else None
     if status != "waiting":
@@ -308,9 +309,3 @@ def _end_cut_off_turn(session: Session) -> None:
     if status == "running":  # it stays due, if it was, so that a worker can still continue it
         listed = "interrupted" if session.status == "running" else session.status
         session.append("turn/end", {"status": "interrupted"}, status=listed, wake_at=session.wake_at)
-
-
-def _own(session: LogicalSession) -> Session:
-    if not isinstance(session, Session):
-        raise ParError(f"{session!r} is not a session.", remedy="Pass what `create` or `open` returned.")
-    return session

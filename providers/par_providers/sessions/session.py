@@ -21,9 +21,9 @@ from par_providers.sessions.reading import LogReader
 from par_providers.sessions.state import LogState
 from par_providers.sessions.writing import Entry, LogWriter
 
-NOT_STARTED = "Not started: the run stopped before this tool began, so it had no effect. Call it again if you need it."
+NOT_STARTED = "The run stopped, and this tool was not started, so it had no effect. Call it again if you need it."
 OUTCOME_UNKNOWN = (
-    "Outcome unknown: the run stopped after this tool had started, so it may or may not have taken effect. "
+    "The run stopped after this tool had started: outcome unknown. It may or may not have taken effect. "
     "Find out before you call it again."
 )
 
@@ -116,6 +116,7 @@ class Session:
 
     async def find_request(self, request_id: str) -> int | None:
         self._check_open()
+        request_id = records.well_formed(request_id)
         if request_id not in self._state.requests:
             await self._reader.read_requests(self._state)
         return self._state.requests.get(request_id)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from par_host import SessionHeader, StoredSession
+from par_host import SessionHeader, StoredSession, now_ms
 from par_providers.sessions.reading import PAGE, LogReader
 from par_providers.sessions.state import LogState
 
@@ -19,21 +19,23 @@ class WarmCache:
 
     def __init__(self, most_sessions: int, most_bytes: float) -> None:
         self._most_sessions, self._most_bytes = most_sessions, most_bytes
-        self._entries: dict[str, Warm] = {}
+        self._entries: dict[str, tuple[Warm, int]] = {}
         self._bytes = 0
 
     def put(self, warm: Warm) -> None:
         self.drop(warm.header.id)
-        if _size(warm) > self._most_bytes:
+        if (size := _size(warm)) > self._most_bytes:
             return
-        self._entries[warm.header.id] = warm
-        self._bytes += _size(warm)
+        if now_ms() <= warm.header.created_at:  # a session made again just now would have the same header
+            warm = warm._replace(last_record=None)
+        self._entries[warm.header.id] = warm, size
+        self._bytes += size
         while len(self._entries) > self._most_sessions or self._bytes > self._most_bytes:
             self.drop(next(iter(self._entries)))
 
     def drop(self, session_id: str) -> Warm | None:
-        if warm := self._entries.pop(session_id, None):
-            self._bytes -= _size(warm)
+        warm, size = self._entries.pop(session_id, (None, 0))
+        self._bytes -= size
         return warm
 
     async def take(self, stored: StoredSession, reader: LogReader) -> tuple[LogState, str | None]:
@@ -51,4 +53,5 @@ class WarmCache:
 
 
 def _size(warm: Warm) -> int:
-    return warm.state.weight + len(warm.state.header_json or "") + len(warm.last_record or "")
+    state = warm.state
+    return state.weight + 100 * len(state.requests) + len(state.header_json or "") + len(warm.last_record or "")

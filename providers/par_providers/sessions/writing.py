@@ -41,12 +41,13 @@ class LogWriter:
         self._start()
 
     async def flush(self) -> None:
-        target, self._must_exist = self.durable + len(self.queue), True
+        target = self.durable + len(self.queue)
         while self.durable < target or self.revision is None:
             if self.lost:
                 raise self.lost
             waiter = asyncio.get_running_loop().create_future()
             self._waiters.append(waiter)
+            self._must_exist = True
             self._start()
             if failure := await waiter:
                 raise failure
@@ -68,7 +69,8 @@ class LogWriter:
                 try:
                     await (self._resolve_doubt() if self._in_doubt else self._write_batch())
                 except Exception as error:
-                    failure, self._in_doubt = ParError.wrap(error, "The session storage", code="storage_failure"), True
+                    failure = ParError.wrap(error, "The session storage", code="storage_failure")
+                    self._in_doubt, self._must_exist = True, False  # a creation that is reported failed is not retried
                     if failure.code in _FATAL:
                         self.lost = failure
                 waiters, self._waiters = self._waiters, []

@@ -1,0 +1,196 @@
+"""Hosts that share one real store, which a test can watch, hold up and make fail."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Generator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any, Literal
+
+import pytest
+
+from par_host import Host, Lease, ParError, RecordBatch, SessionService, SessionStorage, StoredSession
+from par_host.testing.contract import Contract, service_of
+
+VALID = "Promise 1 (any prefix of the log yields a valid model request)"
+RECORDED = "Promise 2 (no side effect without a record, and none repeated in silence)"
+ON_DISK = "Promise 3 (what was returned is on disk)"
+ASKED = "Promise 4 (what the model was asked is in the log)"
+ONE_WRITER = "Promise 5 (one writer at a time)"
+LOADS = "Promise 6 (what append accepts, load accepts)"
+OWN_IDS = "Promise 7 (the runtime owns the ids)"
+SCOPED = "The promise of scopes (another tenant's session reads as not found)"
+DUE = "The promise of due work (status and wake_at are stored with their event, and one holder claims it)"
+TAIL = "The promise of checkpoints (reopening a long session reads only its tail)"
+
+PATIENCE = 10
+"""Seconds after which something that should happen at once is taken to hang."""
+
+
+class WatchedStorage:
+    """Every call first yields to the loop, as one to a remote store would."""
+
+    def __init__(self, real: SessionStorage) -> None:
+        self.real = real
+        self.records_read = 0
+        self.leases: dict[str, Lease] = {}
+        self.failing: dict[str, Literal["before commit", "after commit"]] = {}
+        """The sessions whose writes fail, and when."""
+        self.writable = asyncio.Event()
+        self.writable.set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    async def stat(self, session_id: str) -> StoredSession | None:
+        await asyncio.sleep(0)
+        return await self.real.stat(session_id)
+
+    async def read(self, session_id: str, start: int, stop: int) -> Sequence[str]:
+        await asyncio.sleep(0)
+        records = await self.real.read(session_id, start, stop)
+        self.records_read += len(records)
+        return records
+
+    async def acquire(self, session_id: str, wait: float) -> Lease | None:
+        await asyncio.sleep(0)
+        if lease := await self.real.acquire(session_id, wait):
+            self.leases[session_id] = lease
+        return lease
+
+    async def release(self, lease: Lease) -> None:
+        await asyncio.sleep(0)
+        await self.real.release(lease)
+
+    async def append(self, lease: Lease, batch: RecordBatch) -> str:
+        await asyncio.sleep(0)
+        await self.writable.wait()
+        failing = self.failing.get(batch.header.id)
+        revision = "" if failing == "before commit" else await self.real.append(lease, batch)
+        if failing:
+            raise ParError("The disk is full.", category="external_failure", code="storage_failure", retryable=True)
+        return revision
+
+    async def stored(self, session_id: str) -> StoredSession:
+        stored = await self.real.stat(session_id)
+        assert stored, f"{ON_DISK}: the session {session_id!r} is not in the store"
+        return stored
+
+    async def is_free(self, session_id: str, wait: float = 0) -> bool:
+        if lease := await self.real.acquire(session_id, wait):
+            await self.real.release(lease)
+        return lease is not None
+
+    async def put(self, batch: RecordBatch) -> None:
+        """Write behind the service's back."""
+        lease = await self.real.acquire(batch.header.id, PATIENCE)
+        assert lease, f"{ONE_WRITER}: the lease of a closed session was kept"
+        await self.real.append(lease, batch)
+        await self.real.release(lease)
+
+
+class Rig:
+    """`async with rig as sessions` starts the first host, whose store is `rig.store`."""
+
+    def __init__(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> None:
+        self._mount, self._storage = mount, storage
+        self._stack = AsyncExitStack()
+        self.stores: list[WatchedStorage] = []
+        """One for each host, in the order of their start."""
+
+    @property
+    def store(self) -> WatchedStorage:
+        return self.stores[0]
+
+    async def __aenter__(self) -> SessionService:
+        try:
+            return await self.another()
+        except BaseException:
+            await self._stack.aclose()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        for store in self.stores:
+            store.failing.clear()
+            store.writable.set()
+        await self._stack.aclose()
+
+    async def another(self, mount: Mapping[str, Any] | None = None) -> SessionService:
+        """The service of a further host, which has read nothing yet."""
+        return (await self.host(mount)).sessions
+
+    async def host(self, mount: Mapping[str, Any] | None = None) -> Host:
+        if self.stores and self.store.real.location is None:
+            real = self.store.real
+        else:
+            owner = Host.from_dict({"services": {"session_storage": dict(self._storage)}})
+            real = service_of(await self._stack.enter_async_context(owner), "session_storage")
+        self.stores.append(WatchedStorage(real))
+        tree = {"services": {"sessions": dict(mount or self._mount)}}
+        host = Host.from_dict(tree, instances={"session_storage": self.stores[-1]})
+        return await self._stack.enter_async_context(host)
+
+
+class RigContract(Contract):
+    @pytest.fixture
+    def storage(self) -> Mapping[str, Any]:
+        """The `[services.session_storage]` table."""
+        return {"use": "memory"}
+
+    @pytest.fixture
+    def impatient(self, mount: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`mount`, set to give up on a busy session almost at once."""
+        return {**mount, "wait": 0.02}
+
+    @pytest.fixture
+    def rig(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> Rig:
+        return Rig(mount, storage)
+
+
+@contextmanager
+def refused(code: str, broken: str) -> Iterator[None]:
+    try:
+        yield
+    except ParError as error:
+        assert error.code == code, f"{broken} (expected {code}, got {error.code}: {error})"
+    else:
+        raise AssertionError(f"{broken} (expected {code}, and nothing was raised)")
+
+
+@asynccontextmanager
+async def at_once(broken: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(PATIENCE):
+            yield
+    except TimeoutError:
+        raise AssertionError(f"{broken} (still waiting after {PATIENCE} seconds)") from None
+
+
+async def started(work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+    """A task that has had time to reach whatever it waits for."""
+    task = asyncio.create_task(work)
+    await asyncio.wait([task], timeout=0.02)
+    return task
+
+
+class CancelledAt(Awaitable[None]):
+    """Runs `work` and cancels it at its nth suspension: during it, or (`late`) when what it awaited is done."""
+
+    def __init__(self, work: Coroutine[Any, Any, object], nth: int, *, late: bool) -> None:
+        self._work, self._nth, self._late = work, nth, late
+        self.reached = False
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        error: BaseException | None = None
+        for count in itertools.count():
+            try:
+                awaited = self._work.throw(error) if error else self._work.send(None)
+            except StopIteration:
+                return
+            self.reached |= (now := count == self._nth)
+            if now and not self._late and (task := asyncio.current_task()):
+                task.cancel()
+            try:
+                yield awaited
+                error = asyncio.CancelledError() if now else None
+            except BaseException as thrown:
+                error = thrown

@@ -1,0 +1,13 @@
+import pytest
+
+from par_host import testing
+
+
+class TestLog(testing.SessionsContract):
+    @pytest.fixture
+    def mount(self):
+        return {"use": "log"}
+
+    @pytest.fixture(params=["memory", "sqlite"])
+    def storage(self, request):
+        return {"use": request.param}
