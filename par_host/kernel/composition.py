@@ -44,7 +44,7 @@ class Composition:
             file, key = (extended_by.label, "extends") if extended_by else (str(path), "")
             self._lose(file, key, error.message, error.remedy)
         except (ValueError, RecursionError) as error:
-            remedy = "Correct the syntax. Text needs straight quotes, and a Windows path single ones: 'C:\\data'."
+            remedy = "Correct the syntax: plain spaces, straight quotes, and single ones for a path like 'C:\\data'."
             self._lose(str(path), "", f"It is not valid TOML: {error}.", remedy)
         else:
             self._laid[real] = False

@@ -14,6 +14,8 @@ from par_host.errors import ParError
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 64
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_SHELL_PREFIX = re.compile(r"^[ \t]*(\$env:|set +(?=\w))", re.MULTILINE | re.IGNORECASE)
+_WINDOWS_PATH = re.compile(r"""(= *)"([A-Za-z]:\\(?!\\)[^"'\n]*)\"""")  # in which \n and \t are no escapes
 
 
 def read_text(path: Path) -> str:
@@ -75,14 +77,23 @@ class Environment:
 
     @cached_property
     def _saved(self) -> dict[str, str]:
-        values = {}
-        for path in filter(os.path.isfile, reversed(self._paths)):
-            from dotenv.parser import parse_stream
+        paths = filter(os.path.isfile, reversed(self._paths))
+        return {name: value for path in paths for name, value in _read_dotenv(path).items()}
 
-            for key, value, (text, line), failed in parse_stream(io.StringIO(read_text(path))):
-                if failed:  # the line is not quoted, since it may hold a secret
-                    line += text.count("\n", 0, len(text) - len(text.lstrip()))
-                    raise ParError(f"Line {line} of {path} cannot be read.", remedy="Write NAME=value; close quotes.")
-                if key and value is not None:
-                    values[key] = value
-        return values
+
+def _read_dotenv(path: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream
+
+    values: dict[str, str] = {}
+    source = _WINDOWS_PATH.sub(r"\1'\2'", _SHELL_PREFIX.sub("", read_text(path).replace("\ufeff", "")))
+    for key, value, (text, line), failed in parse_stream(io.StringIO(source)):
+        if failed or not re.fullmatch(r"[\w.-]*", key or "") or (value or "").startswith(("\u201c", "\u2018")):
+            line += text.count("\n", 0, len(text) - len(text.lstrip()))  # not quoted, since it may hold a secret
+            raise ParError(f"Line {line} of {path} cannot be read.", remedy="Write NAME=value; close straight quotes.")
+        if key and value is not None:
+            if not text.partition("=")[2].lstrip().startswith("'"):
+                value = re.sub(
+                    r"\$\{(\w+)\}", lambda name: os.environ.get(name[1]) or values.get(name[1], name[0]), value
+                )
+            values[key] = value
+    return values

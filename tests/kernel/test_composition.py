@@ -262,6 +262,6 @@ def test_no_repr_shows_a_secret():
 
 
 def test_a_bad_env_line_is_named_by_number(write):
-    write(".env", "A=1\n\n\nset B=2")
+    write(".env", "A=1\n\n\nB is 2")
     write("compose.toml", "plugins.probe.text = '${A}'")
     assert "Line 4" in faults_of(Host.from_file)["plugins.probe.text"].cause
