@@ -219,8 +219,9 @@ class SessionService(Protocol):
     ) -> AbstractAsyncContextManager[LogicalSession]:
         """Hold a session for a turn: other `exclusive` blocks wait, in this host too. Leaving flushes and closes.
 
-        With `create`, a missing session is made, of this `kind`. A turn that was cut off is left as it is, for the
-        holder to continue or end. Raises as `open` does, and `session_reentered` inside one's own block.
+        With `create`, a missing session is made, of this `kind`, and stored with its first event. A turn that was
+        cut off is left as it is, for the holder to continue or end.
+        Raises as `open` does, and `session_reentered` inside one's own block.
         """
 
     async def claim(self, kind: str) -> LogicalSession | None:

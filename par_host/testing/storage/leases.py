@@ -76,16 +76,17 @@ class LeaseContract(Contract):
 
         async with opened_twice(mount) as (storage, other):
             await one_turn(other)  # so that it is connected
-            lease = await take(storage, "s")
-            waiter = asyncio.ensure_future(one_turn(other))
-            for _ in range(3):
-                await asyncio.sleep(0.05)
+            for _ in range(4):  # since one that merely polls is sometimes lucky
+                lease = await take(storage, "s")
+                waiter = asyncio.ensure_future(one_turn(other))
+                for _ in range(3):
+                    await asyncio.sleep(0.03)
+                    await storage.release(lease)
+                    lease = await take(storage, "s", PATIENCE)
+                served = waiter.done()
                 await storage.release(lease)
-                lease = await take(storage, "s", PATIENCE)
-            served = waiter.done()
-            await storage.release(lease)
-            await waiter
-            assert served, "A holder that releases and asks again must not starve a waiter."
+                await waiter
+                assert served, "A holder that releases and asks again must not starve a waiter."
 
     async def test_a_stale_lease_can_do_nothing(self, mount: Table) -> None:
         async with opened_twice(mount) as (storage, other):

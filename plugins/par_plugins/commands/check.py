@@ -13,6 +13,7 @@ from par_plugins.support.terminal import note, table
 
 _SECTIONS = ("services", "providers", "plugins")
 _KEY_AT_FAULT = {"unknown_tool": "tools", "unknown_plugin": "options", "invalid_options": "options"}
+_UNSEEN_TOOL = 'Mount its plugin. `par` sees an application\'s own tools only in a plugin: use = "module:attribute".'
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -40,7 +41,8 @@ async def run(invocation: Invocation) -> None:
 
 def _fault(invocation: Invocation, agent: str, error: ParError) -> Fault:
     key = ("agents", agent, _KEY_AT_FAULT.get(error.code, "model"))
-    return Fault(invocation.origin(*key), ".".join(key), error.message, error.remedy)
+    remedy = f"{error.remedy} {_UNSEEN_TOOL}" if error.code == "unknown_tool" else error.remedy
+    return Fault(invocation.origin(*key), ".".join(key), error.message, remedy)
 
 
 def _describe(mount: Mount) -> dict[str, Any]:

@@ -92,9 +92,12 @@ async def logged_answer(session: LogicalSession) -> dict[str, Any] | None:
     if not (session.turn and session.turn.steps):
         return None
     surface = session.surface
-    last = surface.messages[-1]
-    event = await session.event_at(surface.seqs[-1]) if last.role == "assistant" and not last.tool_calls else None
-    return event.data if event and event.surface_intent == "append" else None
+    asked = [seq for seq, message in zip(surface.seqs, surface.messages, strict=True) if message.role == "assistant"]
+    event = await session.event_at(asked[-1]) if asked else None
+    if event is None or event.surface_intent != "append" or event.seq < session.turn.start:
+        return None
+    final = event.data.get("finish") in CUT_SHORT if event.data.get("tool_calls") else event.seq == surface.seqs[-1]
+    return event.data if final else None
 
 
 async def logged_result(session: LogicalSession, start: int) -> RunResult | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from par_host import (
     Agent,
+    AttemptReset,
     Context,
     LogicalSession,
     ModelRequest,
@@ -17,10 +18,11 @@ from par_host import (
     Step,
     StepStarted,
     ToolCall,
+    ToolResult,
     ToolSpec,
     Turn,
 )
-from par_providers.react import journal
+from par_providers.react import journal, overflow
 
 SETTINGS = ("temperature", "top_p", "max_tokens", "stop")
 
@@ -77,25 +79,28 @@ class Loop:
         run, session = self._run, self._session
         journal.note_request(step)
         run.emit(StepStarted(step.number))
-        request = ModelRequest(
-            step.model,
-            session.surface.messages,
-            step.instructions,
-            tuple(step.tools),
-            step.settings,
-            self._stream,
-            run.emit,
-            run,
-        )
-        began = time.perf_counter()
-        response = await self._ctx.providers.complete(request)
-        return journal.note_response(session, response, time.perf_counter() - began)
+        while True:
+            messages, tools = session.surface.messages, tuple(step.tools)
+            request = ModelRequest(
+                step.model, messages, step.instructions, tools, step.settings, self._stream, run.emit, run
+            )
+            began = time.perf_counter()
+            try:
+                response = await self._ctx.providers.complete(request)
+            except ParError as error:
+                if not overflow.make_room(session, error):
+                    raise
+                run.emit(AttemptReset())
+            else:
+                return journal.note_response(session, response, time.perf_counter() - began)
 
     async def _continue_calls(self) -> None:
         """Take up the calls of a turn that was cut off. One that had begun runs again only if it is idempotent."""
-        surface, tools = self._session.surface, self._turn.tools
+        surface = self._session.surface
         if not surface.pending:
             return
+        offered = {tool["name"] for tool in (self._session.request_header or {}).get("tools", ())}
+        tools = [tool for tool in self._turn.tools if tool.name in offered]
         idempotent = {tool.name for tool in tools if tool.idempotent}
 
         def safe(call: ToolCall) -> bool:
@@ -104,23 +109,24 @@ class Loop:
         # Calls that run in turn may count on the ones before them.
         calls = filter(safe, surface.pending) if self._agent.parallel_tools else takewhile(safe, surface.pending)
         await self._call_tools(list(calls), tools)
-        self._session.repair()
 
     async def _call_tools(self, calls: Sequence[ToolCall], offered: Sequence[ToolSpec]) -> None:
         """The tools service logs each call and its result; the surface keeps the results in call order."""
         allowed = {tool.name for tool in offered}
 
-        def call_tool(call: ToolCall) -> Coroutine[Any, Any, object]:
+        def call_tool(call: ToolCall) -> Coroutine[Any, Any, ToolResult]:
             return self._ctx.tools.call(call.name, call.arguments, run=self._run, call_id=call.id, allowed=allowed)
 
         if self._agent.parallel_tools and len(calls) > 1:
             await _together([asyncio.create_task(call_tool(call)) for call in calls])
         else:
             for call in calls:
-                await call_tool(call)
+                if (await call_tool(call)).code in ("timeout", "outcome_unknown"):  # it may be running still
+                    break
+        self._session.repair()
 
 
-async def _together(tasks: list[asyncio.Task[object]]) -> None:
+async def _together(tasks: list[asyncio.Task[ToolResult]]) -> None:
     """Await all. On a failure or a cancellation, cancel the rest once and let them log how they ended."""
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)

@@ -102,6 +102,8 @@ class GuardedCall:
             body = Body(tool.signature.bound(tool.schema.keywords(arguments, text), ToolContext(self._id, self._run)))
         except Exception as error:
             return failure(error, "Checking the arguments")
+        if self._resumed and not tool.spec.idempotent:  # whatever the caller thought, since a hook may rename a call
+            return ToolResult("The tool was started before a crash: outcome unknown.", True, "outcome_unknown")
         for earlier, given, first in () if tool.spec.idempotent else self._attempts:
             if earlier is tool:
                 refusal = ToolResult("The tool was started once already, and is not run again.", True, "already_run")
