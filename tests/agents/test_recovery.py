@@ -2,9 +2,8 @@
 
 import asyncio
 
-from support.agents import call, failing, logged, running, said
-
 from par_host import ParError, plugin
+from support.agents import call, failing, logged, running, said
 
 
 async def cut_off(host, *, offered, finish="tool_calls", started=None):
