@@ -154,7 +154,8 @@ async def test_a_conversion_survives_a_killed_host_while_another_waits(hub, gguf
     assert b"Converting: 100%" in shown
     assert len(hub.sent) == 3
     assert cached() == [gguf.name]
-    assert filecmp.cmp(Path("cache", TINY, gguf.name), gguf, shallow=False)
+    weights = slice(-89_000_000, None)  # the head holds a chat template, which may be newer than the user's copy
+    assert Path("cache", TINY, gguf.name).read_bytes()[weights] == gguf.read_bytes()[weights]
 
 
 async def test_what_cannot_work_is_refused_before_the_weights(hub):

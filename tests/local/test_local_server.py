@@ -42,11 +42,17 @@ async def test_the_default_model_answers_through_the_calculator():
         invoked = []
         host.events.subscribe(ToolInvoked, invoked.append)
         host.agents.register(
-            Agent(name="a", model="local/default", instructions="Answer briefly.", tools=["calculator"])
+            Agent(
+                name="a", model="local/default", instructions="Answer briefly.", tools=["calculator"], max_iterations=2
+            )
         )
         result = await host.agents.invoke("a", "What is 1234 * 5678? Use the calculator.")
+        other = await host.agents.invoke("a", "What is 98765 + 43210?")
+        plain = await host.agents.invoke("a", "What is the capital of France?")
     assert "7006652" in result.text
-    assert len(invoked) == 1
+    assert "141975" in other.text
+    assert "Paris" in plain.text
+    assert len(invoked) == 2
 
 
 async def test_concurrent_first_calls_share_one_server_which_stops_with_the_host():
