@@ -13,6 +13,7 @@ from par_host.kernel.lifecycle import Lifecycle
 from par_host.kernel.mounts import Mount
 from par_host.kernel.order import start_order
 from par_host.services import RESTRICTED
+from par_host.services.sessions import check_name
 
 Settings = Mapping[str, Any] | None
 
@@ -71,6 +72,24 @@ class Host(ServiceAccess):
         if self._life:
             await self._life.close()
 
+    async def erase(self, scope: str) -> None:
+        """Delete all that any plugin keeps about one tenant. Every `erase_scope` hook runs, even if another fails."""
+        check_name("scope", scope)
+        if not self._life or not self._services:
+            raise _not_running()
+        failures = []
+        for link in self._life.hooks.chain("erase_scope", None):
+            try:
+                await link.call(scope)
+            except Exception as error:
+                failures.append(ParError.wrap(error, link.culprit, code="hook_failed"))
+        if failures:
+            message = f"The scope {scope!r} is only partly erased. {' '.join(map(str, failures))}"
+            remedy = "Then erase it again."
+            raise ParError(message, category="external_failure", code="erase_incomplete", remedy=remedy) from failures[
+                0
+            ]
+
     async def __aenter__(self) -> Self:
         await self.start()
         return self
@@ -86,12 +105,16 @@ class Host(ServiceAccess):
         if name in self._services:
             return self._services[name]
         if name in (provided := [mount.provides for mount in self._mounts if mount.provides]):
-            raise ParError("The host is not running.", code="host_not_running", remedy="Use it inside `async with`.")
+            raise _not_running()
         raise ParError.unknown("service", name, provided, "Mount a plugin that provides it.")
 
 
 class _NotOnHost(ParError, AttributeError):
     """So that `hasattr` answers no."""
+
+
+def _not_running() -> ParError:
+    return ParError("The host is not running.", code="host_not_running", remedy="Use it inside `async with`.")
 
 
 def compose(paths: Sequence[str | os.PathLike[str]]) -> Composition:

@@ -32,8 +32,8 @@ class Lifecycle:
     def __init__(self, mounts: list[Mount], order: list[Mount], root: Path) -> None:
         self.services: dict[str, Any] = {}  # those that are up
         self._slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
-        self._hooks = HookRegistry()
-        self._context = di.Factory(Context, mounts=mounts, root=root, hooks=self._hooks)
+        self.hooks = HookRegistry()
+        self._context = di.Factory(Context, mounts=mounts, root=root, hooks=self.hooks)
         self._started: list[tuple[Context, asyncio.Event, asyncio.Task[None]]] = []
         self._failures: list[ParError] = []
         self._up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -70,7 +70,7 @@ class Lifecycle:
         try:
             for mount in order:
                 await self._start(mount)
-            self._hooks.check_pending()
+            self.hooks.check_pending()
             for ctx, _, _ in self._started:
                 for callback in ctx._ready:
                     await _run(callback, f"{ctx} failed in on_ready.", "plugin_start_failed")

@@ -3,6 +3,7 @@
 from par_host.services.agents import AgentService
 from par_host.services.events import EventService
 from par_host.services.providers import ProviderService
+from par_host.services.session_query import SessionQueryService
 from par_host.services.session_storage import SessionStorage
 from par_host.services.sessions import SessionService
 from par_host.services.tools import ToolService
@@ -11,6 +12,7 @@ PROTOCOLS: dict[str, type] = {
     "events": EventService,
     "session_storage": SessionStorage,
     "sessions": SessionService,
+    "session_query": SessionQueryService,
     "providers": ProviderService,
     "tools": ToolService,
     "agents": AgentService,
@@ -25,6 +27,7 @@ class Services:
 
     events: EventService
     sessions: SessionService
+    session_query: SessionQueryService
     providers: ProviderService
     tools: ToolService
     agents: AgentService

@@ -75,6 +75,10 @@ class ToolFailed(Event):
     seconds: float
 
 
+class SessionDeleted(Event):
+    type: ClassVar[str] = "session/deleted"
+
+
 class EventService(Protocol):
     def wants(self, kind: type[Event]) -> bool:
         """Whether anyone subscribes to this kind. Ask first on a hot path, to spare building the event."""

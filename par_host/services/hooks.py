@@ -27,4 +27,8 @@ async def wrap_tool_call(call: ToolRequest, call_next: Callable[[ToolRequest], A
     return await call_next(call)
 
 
-HOOKS = (prepare_turn, prepare_step, wrap_model_call, wrap_tool_call)
+async def erase_scope(scope: str) -> None:
+    """Delete all that the plugin keeps about one tenant. The sessions are gone by priority 0. It may be repeated."""
+
+
+HOOKS = (prepare_turn, prepare_step, wrap_model_call, wrap_tool_call, erase_scope)

@@ -7,13 +7,16 @@ import enum
 import json
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal, Protocol, Self, TypeAlias
+from typing import Any, Final, Literal, Protocol, Self, TypeAlias, TypeVar
 
 from par_host.errors import ParError
 from par_host.services.messages import Message, ToolCall, Usage
+
+S = TypeVar("S")
+S_co = TypeVar("S_co", covariant=True)
 
 
 class _AllScopes(enum.Enum):
@@ -195,8 +198,44 @@ class LogicalSession(Protocol):
         """The seq of the `turn/start` that carries this request id."""
 
 
+class ProjectionPort(Protocol[S]):
+    """A state folded from a log. Both methods are quick and pure: they may run again for the same events."""
+
+    def initial(self, header: SessionHeader, /) -> S: ...
+
+    def apply(self, state: S, event: SessionEvent, /) -> S:
+        """The state after this event. It may be the same object, changed."""
+
+
+class Projection(Protocol[S_co]):
+    """A registered port."""
+
+    async def state(self, session: LogicalSession | str, *, scope: AnyScope = DEFAULT_SCOPE) -> S_co:
+        """The state after every event so far, replaying those not yet seen. Raises `projection_failed`.
+
+        It is kept with an open session. For an id, within `scope`, the stored log is replayed, without a lease.
+        """
+
+    def remove(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    seq: int | None
+    """The position in the log, or None for the header."""
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    header: SessionHeader
+    created: bool
+    added: int
+    """How many events were new to the store."""
+
+
 class SessionService(Protocol):
-    """The only registry of live sessions. Each `create`, `open` and `claim` is paired with one `close`."""
+    """The only registry of live sessions. Each `create`, `open`, `fork` and `claim` is paired with one `close`."""
 
     async def create(
         self,
@@ -224,6 +263,20 @@ class SessionService(Protocol):
         Raises as `open` does, and `session_reentered` inside one's own block.
         """
 
+    async def fork(
+        self,
+        source: LogicalSession | str,
+        boundary: int | None = None,
+        child_id: str | None = None,
+        *,
+        scope: AnyScope = DEFAULT_SCOPE,
+    ) -> LogicalSession:
+        """Make and lease a copy of the events up to and including seq `boundary`, by default all.
+
+        The source needs no lease; `scope` is for one named by id. A turn that is open at the boundary is repaired
+        and ended in the copy. Raises `session_not_found`, `invalid_boundary` and `session_exists`.
+        """
+
     async def claim(self, kind: str) -> LogicalSession | None:
         """Lease some session of this kind, in any scope, whose `wake_at` has come and that nobody holds."""
 
@@ -235,6 +288,35 @@ class SessionService(Protocol):
 
     async def delete(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
         """Remove a session for good. Raises `session_not_found`, and `session_busy` while someone holds it."""
+
+    def register_projection_port(self, port: ProjectionPort[S]) -> Projection[S]:
+        """A port that fails harms no other projection and no append."""
+
+    def ids(self, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator[str]:
+        """Every stored session, of any kind and in any state, in order of id."""
+
+    async def read(
+        self, id: str, start: int = 0, stop: int | None = None, *, scope: AnyScope = DEFAULT_SCOPE
+    ) -> Sequence[SessionEvent]:
+        """As `snapshot_events`, with no lease and no repair. Raises `session_not_found` and `session_corrupt`."""
+
+    def export(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator[str]:
+        """The session as JSON lines without line ends: one about it, then one for each event. It takes no lease."""
+
+    async def import_(
+        self, lines: Iterable[str] | AsyncIterable[str], *, id: str | None = None, scope: str | None = None
+    ) -> Imported:
+        """Store one exported session, whole or not at all, under its own id and scope unless given others.
+
+        Of a session that is here already, only new events are added. Raises `invalid_export`, and `session_exists`
+        if the id is another session's or the two have diverged.
+        """
+
+    async def verify(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence[Damage]:
+        """Read the whole log, without a lease, and report all that is wrong with it."""
+
+    async def salvage(self, id: str, copy_id: str | None = None, *, scope: AnyScope = DEFAULT_SCOPE) -> SessionHeader:
+        """Store what is readable as a new, valid session. The original is left as it is."""
 
     def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> LogicalSession | None:
         """The session, if it is open in this host."""

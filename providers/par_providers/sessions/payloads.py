@@ -76,7 +76,18 @@ class RequestHeader(TypedDict):
     settings: dict[str, Any]
 
 
+class Title(TypedDict):
+    title: str
+
+
+class Salvaged(TypedDict):
+    source: str
+    damaged: list[int | None]
+
+
 PAYLOADS: dict[str, type] = {
+    "session/title": Title,
+    "session/salvaged": Salvaged,
     "turn/start": TurnStart,
     "turn/wait": Empty,
     "turn/resume": Empty,
@@ -87,8 +98,14 @@ PAYLOADS: dict[str, type] = {
     "tool/call": ToolStart,
     "tool/result": ToolEnd,
 }
-RESERVED = frozenset({"session", *(name.partition("/")[0] for name in PAYLOADS)})
+RESERVED = frozenset(name.partition("/")[0] for name in PAYLOADS)
 MESSAGES = frozenset({"user/message", "assistant/message", "tool/result"})
+
+NOT_STARTED = "The run stopped, and this tool was not started, so it had no effect. Call it again if you need it."
+OUTCOME_UNKNOWN = (
+    "The run stopped after this tool had started: outcome unknown. It may or may not have taken effect. "
+    "Find out before you call it again."
+)
 
 
 @cache
@@ -115,6 +132,12 @@ def message_of(event: SessionEvent) -> Message:
         provider=data.get("provider"),
         state=data.get("state"),
     )
+
+
+def repair_of(call_id: str, *, started: bool) -> dict[str, Any]:
+    """The data of the result for a call that was left without one."""
+    code, content = ("outcome_unknown", OUTCOME_UNKNOWN) if started else ("not_started", NOT_STARTED)
+    return {"call_id": call_id, "content": content, "is_error": True, "code": code}
 
 
 def usage_of(counts: dict[str, int] | None) -> Usage | None:

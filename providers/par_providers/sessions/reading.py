@@ -1,28 +1,47 @@
 """Reading a stored log, and no more of it than is needed."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from par_host import LOG_VERSION, ParError, SessionEvent, SessionHeader, SessionStorageReader
-from par_providers.sessions.records import Invalid, decode, may_have_checkpoint
+from par_host import (
+    ALL_SCOPES,
+    LOG_VERSION,
+    AnyScope,
+    ParError,
+    SessionEvent,
+    SessionHeader,
+    SessionStorageReader,
+    StoredSession,
+    check_name,
+)
+from par_providers.sessions.records import Invalid, decode, may_have_checkpoint, newer_format
 from par_providers.sessions.state import LogState
 
 PAGE = 512
+
+
+def check_version(id: str, version: int) -> None:
+    if version > LOG_VERSION:
+        raise newer_format(f"The session {id!r}", version)
+
+
+async def all_stored(storage: SessionStorageReader, scope: AnyScope) -> AsyncIterator[StoredSession]:
+    if scope is not ALL_SCOPES:
+        check_name("scope", scope)
+    after = None
+    while page := await storage.list(scope=scope, after=after):
+        after = page[-1].header.id
+        for stored in page:
+            yield stored
 
 
 class LogReader:
     """One stored session. Any damage that it meets is `session_corrupt`, with the id and the position."""
 
     def __init__(self, storage: SessionStorageReader, header: SessionHeader) -> None:
-        if header.version > LOG_VERSION:
-            raise ParError(
-                f"The session {header.id!r} has log format {header.version}, and this par-host reads {LOG_VERSION}.",
-                category="unsupported",
-                code="unsupported_format",
-                remedy="Upgrade par-host.",
-            )
+        check_version(header.id, header.version)
         self._storage, self._id = storage, header.id
 
     async def records(self, start: int, stop: int) -> Sequence[str]:
@@ -37,6 +56,19 @@ class LogReader:
             return decode(record, seq)
         except Invalid as error:
             raise self._damage(seq, str(error)) from None
+
+    async def events(self, start: int, stop: int) -> Sequence[SessionEvent]:
+        return [self.decode(record, seq)[0] for seq, record in enumerate(await self.records(start, stop), start)]
+
+    async def replay(self, length: int) -> tuple[LogState, list[str]]:
+        """The state after `length` events, with all of their records, each one checked."""
+        state = LogState()
+        records: list[str] = []
+        for start in range(0, length, PAGE):
+            page = await self.records(start, min(start + PAGE, length))
+            self.fold(state, page)
+            records += page
+        return state, records
 
     async def load(self, length: int) -> tuple[LogState, str | None]:
         """The state after `length` events, and the last record. It reads back only to the latest checkpoint."""
@@ -105,6 +137,6 @@ class LogReader:
             f"The session {self._id!r} is damaged at seq {seq}: {cause}.",
             category="external_failure",
             code="session_corrupt",
-            remedy="Restore it from a backup, or delete it.",
+            remedy="Copy what is readable with `par sessions verify --salvage`, or restore it from a backup.",
             details={"session_id": self._id, "seq": seq},
         )

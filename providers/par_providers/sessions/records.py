@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from par_host import ParError, Replace, SessionEvent, SurfaceIntent
+from par_host import LOG_VERSION, ParError, Replace, SessionEvent, SurfaceIntent
 from par_providers.sessions.payloads import MESSAGES, PAYLOADS, RESERVED, validator
 
 MAX_RECORD_BYTES = 32 * 2**20
@@ -17,6 +17,10 @@ _TYPE = re.compile(r"[\w.-]{1,64}/[\w./-]{1,128}", re.ASCII)
 _CHECKPOINT = ',"checkpoint":'
 _dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
 
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+"""By version: how a record of it becomes one of the next. Stored records are never rewritten, but upgraded as they
+are read, so one log may hold several versions. A migration keeps the seq, and must upgrade a checkpoint too."""
+
 
 class Invalid(Exception):
     """An event that the log cannot hold: the caller's mistake in an append, damage in a load."""
@@ -24,6 +28,8 @@ class Invalid(Exception):
 
 def encode(seq: int, event_type: str, time: int, data: Mapping[str, Any], intent: SurfaceIntent | None) -> str:
     envelope = {"seq": seq, "type": event_type, "time": time, "data": data}
+    if LOG_VERSION > 1:  # a record with no version has the first
+        envelope["v"] = LOG_VERSION
     if intent is not None:
         envelope["surface"] = [intent.start, intent.end] if isinstance(intent, Replace) else intent
     try:
@@ -64,14 +70,16 @@ def _plain(value: Any, depth: int) -> Any:
     return plain
 
 
-def decode(record: str, seq: int) -> tuple[SessionEvent, Any]:
-    """The event at `seq`, and the checkpoint that rides with it, if any."""
+def decode(record: str, seq: int | None) -> tuple[SessionEvent, Any]:
+    """The event, which must have this `seq` if one is given, and the checkpoint that rides with it, if any."""
     try:
         envelope = from_json(record, allow_inf_nan=False, cache_strings="keys")
+        if (version := envelope.get("v", 1)) != LOG_VERSION:
+            envelope = _upgraded(envelope, version)
         found, kind, time, data = envelope["seq"], envelope["type"], envelope["time"], envelope["data"]
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Invalid(f"it is not an event ({type(error).__name__}: {error})") from None
-    if found != seq:
+    if type(found) is not int or seq not in (None, found):
         raise Invalid(f"it has seq {found!r}, where {seq} is expected")
     if type(time) is not int or type(data) is not dict or type(kind) is not str:
         raise Invalid("it needs a string as its type, a whole number as its time and a mapping as its data")
@@ -85,7 +93,33 @@ def decode(record: str, seq: int) -> tuple[SessionEvent, Any]:
         raise Invalid("its type needs a namespace, as in 'billing/charged'")
     elif kind.partition("/")[0] in RESERVED:
         raise Invalid(f"{kind!r} is in one of the runtime's namespaces, but is none of its types")
-    return SessionEvent(seq, kind, time, data, _intent(kind, envelope.get("surface"))), envelope.get("checkpoint")
+    return SessionEvent(found, kind, time, data, _intent(kind, envelope.get("surface"))), envelope.get("checkpoint")
+
+
+def _upgraded(envelope: dict[str, Any], version: int) -> dict[str, Any]:
+    if version > LOG_VERSION:
+        raise newer_format("An event of this session", version)
+    for step in range(version, LOG_VERSION):
+        envelope = MIGRATIONS[step](envelope)
+    return envelope
+
+
+def newer_format(what: str, version: int) -> ParError:
+    return ParError(
+        f"{what} has log format {version}, and this par-host reads up to {LOG_VERSION}.",
+        category="unsupported",
+        code="unsupported_format",
+        remedy="Upgrade par-host.",
+    )
+
+
+def line_of(event: SessionEvent) -> str:
+    return encode(event.seq, event.type, event.time, event.data, event.surface_intent)
+
+
+def copy_of(event: SessionEvent, record: str) -> SessionEvent:
+    """Of an event that was just appended, for a reader that may change its data."""
+    return SessionEvent(event.seq, event.type, event.time, from_json(record)["data"], event.surface_intent)
 
 
 def _intent(kind: str, stored: Any) -> SurfaceIntent | None:

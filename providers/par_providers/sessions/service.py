@@ -6,7 +6,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -14,23 +16,29 @@ from par_host import (
     ALL_SCOPES,
     DEFAULT_SCOPE,
     AnyScope,
-    Lease,
+    Context,
+    EventService,
     LogicalSession,
     ParError,
+    ProjectionPort,
+    SessionDeleted,
     SessionHeader,
     SessionStorage,
-    StoredSession,
     check_name,
     now_ms,
 )
 from par_providers.sessions.admission import Admit, in_scope, new_header, only_new, taken
+from par_providers.sessions.archive import Archive
+from par_providers.sessions.projections import Fold, Projection
 from par_providers.sessions.queues import Queues
 from par_providers.sessions.reading import LogReader
-from par_providers.sessions.session import Session
+from par_providers.sessions.removal import Removal
+from par_providers.sessions.session import Session, check_seq
 from par_providers.sessions.state import LogState
 from par_providers.sessions.warm import Warm, WarmCache
 from par_providers.sessions.writing import LogWriter
 
+S = TypeVar("S")
 logger = logging.getLogger("par_host.sessions")
 _blocks: ContextVar[tuple[object, ...]] = ContextVar("exclusive_blocks", default=())
 
@@ -39,18 +47,21 @@ class Config(BaseModel):
     wait: float = Field(default=30, ge=0, description="Seconds to wait for a session that another holds.")
     warm_sessions: int = Field(default=1000, ge=0, description="How many closed sessions stay in memory.")
     warm_mb: float = Field(default=64, ge=0, description="How much message text these may hold together.")
+    retention_days: float | None = Field(default=None, gt=0, description="Delete finished sessions idle this long.")
 
 
-class Sessions:
-    def __init__(self, storage: SessionStorage, config: Config) -> None:
-        self._storage, self._wait = storage, config.wait
-        self._live: dict[str, Session] = {}
-        self._leases: dict[str, Lease] = {}
+class Sessions(Archive):
+    def __init__(self, storage: SessionStorage, events: EventService, config: Config) -> None:
+        super().__init__(storage, config.wait)
+        self._events, self._wait = events, config.wait
         self._warm = WarmCache(config.warm_sessions, config.warm_mb * 2**20)
         self._opening, self._turns = Queues(), Queues()
         self._block_of: dict[str, object] = {}
-        self._closing: set[asyncio.Task[ParError | None]] = set()
-        self._stopped = False
+        self._projections: list[Projection[Any]] = []
+        self.removal = Removal(storage, self._leases, self._forget)
+
+    def bind(self, owner: Context) -> "_PluginView":
+        return _PluginView(self, owner)
 
     async def create(
         self,
@@ -60,7 +71,31 @@ class Sessions:
         kind: str = "conversation",
         parent: LogicalSession | None = None,
     ) -> Session:
-        header = new_header(id, scope, kind, parent)
+        return await self._make(new_header(id, scope, kind, parent), None)
+
+    async def fork(
+        self,
+        source: LogicalSession | str,
+        boundary: int | None = None,
+        child_id: str | None = None,
+        *,
+        scope: AnyScope = DEFAULT_SCOPE,
+    ) -> Session:
+        if not isinstance(source, str):
+            scope, source = source.header.scope, self._own(source).id
+        stored = await self._stored(source, scope)
+        length = stored.seq if boundary is None else check_seq(boundary) + 1
+        if length > stored.seq:
+            raise ParError(
+                f"The session {source!r} has {stored.seq} events, so seq {boundary} is no boundary.",
+                code="invalid_boundary",
+                remedy="Give the seq of the last event to keep, or none to keep all.",
+            )
+        child = new_header(child_id, stored.header.scope, stored.header.kind)
+        header = replace(child, parent=source, inherited=length, depth=stored.header.depth)
+        return await self._make(header, await LogReader(self._storage, stored.header).replay(length))
+
+    async def _make(self, header: SessionHeader, seed: tuple[LogState, Sequence[str]] | None) -> Session:
         try:
             session = await self._take(header.id, only_new, header, min(self._wait, 1))
         except ParError as error:
@@ -68,6 +103,8 @@ class Sessions:
                 raise taken(header.id) from None
             raise
         try:
+            if seed:
+                session._inherit(*seed)
             await session._writer.flush()
         except BaseException:
             await self._close_quietly(session)
@@ -77,7 +114,7 @@ class Sessions:
     async def open(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Session:
         session = await self._take(id, in_scope(id, scope), None, self._wait)
         if session._holders == 1 and not session._writer.lost:  # so no turn is live
-            _end_cut_off_turn(session)
+            session._end_cut_off_turn()
         return session
 
     @asynccontextmanager
@@ -100,7 +137,7 @@ class Sessions:
                 remedy="Use another session for the inner turn.",
             )
         if not await self._turns.enter(id, self._wait, partial(self._refuse_early, id, admit)):
-            raise self._busy(id)
+            raise self._leases.busy(id)
         try:
             session = await self._take(id, admit, header, max(deadline - time.monotonic(), 0))
             self._block_of[id] = block = object()
@@ -120,7 +157,7 @@ class Sessions:
             self._turns.leave(id)
 
     async def claim(self, kind: str) -> Session | None:
-        self._check_running()
+        self._leases.check_running()
         check_name("kind", kind)
         after = None
         while page := await self._storage.list(kind=kind, due_by=now_ms(), after=after):
@@ -161,13 +198,17 @@ class Sessions:
             await own._writer.flush()
 
     async def delete(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
-        # A damaged header hides the scope, so only ALL_SCOPES can delete such a session.
-        lease, _ = await self._lease(id, in_scope(id, scope), self._wait, lenient=scope is ALL_SCOPES)
-        try:
-            self._warm.drop(id)
-            await self._storage.delete(lease)
-        finally:
-            await self._give_back(lease)
+        await self.removal.delete(id, scope)
+
+    def register_projection_port(self, port: ProjectionPort[S]) -> Projection[S]:
+        return Projection(port, self._projections, self._project)
+
+    async def _project(self, projection: Projection[Any], session: LogicalSession | str, scope: AnyScope) -> Any:
+        if not isinstance(session, str):
+            return await self._own(session)._project(projection)
+        stored = await self._stored(session, scope)
+        read = LogReader(self._storage, stored.header).events
+        return await Fold(projection.port, stored.header).catch_up(read, lambda: stored.seq)
 
     def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Session | None:
         session = self._live.get(id)
@@ -178,13 +219,11 @@ class Sessions:
 
     async def shut_down(self) -> None:
         """Flush and close whatever is still open. One failure keeps no other session from being written."""
-        self._stopped = True
+        self._leases.stopped = True
         for session in self.list(scope=ALL_SCOPES):
             session._holders = 1
             self._let_go(session)
-        for failure in await asyncio.gather(*self._closing):
-            if failure:
-                raise failure
+        await self._leases.settle()
 
     async def _take(self, id: str, admit: Admit, new: SessionHeader | None, wait: float) -> Session:
         """Share the live session, or lease and load it. `new` is its header if it does not exist."""
@@ -195,18 +234,18 @@ class Sessions:
                 admit(session.header)
                 session._holders += 1
                 return session
-            lease, stored = await self._lease(id, admit, max(deadline - time.monotonic(), 0))
+            lease, stored = await self._leases.take(id, admit, max(deadline - time.monotonic(), 0))
             try:
                 header = stored.header if stored else new
                 assert header, "admit refuses a missing session unless it is to be made"
                 reader = LogReader(self._storage, header)
                 state, last = await self._warm.take(stored, reader) if stored else (LogState(), None)
-                self._check_running()
+                self._leases.check_running()
             except BaseException:
-                await self._give_back(lease)
+                await self._leases.give_back(lease)
                 raise
-            session = Session(header, stored, state, last, reader, LogWriter(self._storage, lease, header, stored))
-            self._live[id], self._leases[id] = session, lease
+            writer = LogWriter(self._storage, lease, header, stored)
+            session = self._live[id] = Session(header, stored, state, last, reader, writer, self._projections)
             return session
         finally:
             self._opening.leave(id)
@@ -216,33 +255,6 @@ class Sessions:
         found = self._live.get(id) or await self._storage.stat(id) or self._live.get(id)
         if found:
             admit(found.header)
-
-    async def _lease(
-        self, id: str, admit: Admit, wait: float, *, lenient: bool = False
-    ) -> tuple[Lease, StoredSession | None]:
-        async def look() -> StoredSession | None:
-            try:
-                stored = await self._storage.stat(id)
-            except ParError as error:
-                if lenient and error.code == "session_corrupt":
-                    return None
-                raise
-            admit(stored.header if stored else None)
-            return stored
-
-        self._check_running()
-        lease = await self._storage.acquire(id, 0)
-        if lease is None and wait:
-            await look()  # a caller who will be refused is refused at once
-            lease = await self._storage.acquire(id, wait)
-        if lease is None:
-            await look()
-            raise self._busy(id)
-        try:
-            return lease, await look()
-        except BaseException:
-            await self._give_back(lease)
-            raise
 
     async def _close_quietly(self, session: Session) -> None:
         """For one who has an error to raise already."""
@@ -258,28 +270,17 @@ class Sessions:
             return None
         session._holders = 0
         del self._live[session.id]
-        return self._tracked(session._writer.close(partial(self._retire, session, self._leases.pop(session.id))))
+        return self._leases.tracked(session._writer.close(partial(self._retire, session)))
 
-    def _tracked(self, task: "asyncio.Task[ParError | None]") -> "asyncio.Task[ParError | None]":
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
-        return task
-
-    async def _retire(self, session: Session, lease: Lease) -> None:
+    async def _retire(self, session: Session) -> None:
         writer = session._writer
         if writer.revision and not writer.queue and not writer.lost:
             self._warm.put(Warm(session.header, writer.revision, session._state, session._last_record))
-        await self._release(lease)
+        await self._leases.release(writer.lease)
 
-    async def _give_back(self, lease: Lease) -> None:
-        """In a task of its own, so that the caller's cancellation cannot keep the lease."""
-        await asyncio.shield(self._tracked(asyncio.create_task(self._release(lease))))
-
-    async def _release(self, lease: Lease) -> None:
-        try:
-            await self._storage.release(lease)
-        except Exception as error:  # the events are safe, and a store that cannot be reached drops its leases
-            logger.warning("The lease of %r could not be released: %s", lease.session_id, error)
+    def _forget(self, id: str, scope: str | None) -> None:
+        self._warm.drop(id)
+        self._events.publish(SessionDeleted(session_id=id, scope=scope))
 
     def _own(self, session: LogicalSession) -> Session:
         if not isinstance(session, Session) or (session._holders and self._live.get(session.id) is not session):
@@ -288,24 +289,17 @@ class Sessions:
             )
         return session
 
-    def _check_running(self) -> None:
-        if self._stopped:
-            raise ParError("The host has stopped.", code="host_not_running", remedy="Use it inside `async with`.")
 
-    def _busy(self, id: str) -> ParError:
-        return ParError(
-            f"The session {id!r} is held by another turn or process.",
-            category="timeout",
-            code="session_busy",
-            retryable=True,
-            remedy=f"Try again later, or raise services.sessions.wait (now {self._wait:g} seconds).",
-        )
+class _PluginView:
+    """The service as one plugin sees it: its projections go when it stops."""
 
+    def __init__(self, sessions: Sessions, owner: Context) -> None:
+        self._sessions, self._owner = sessions, owner
 
-def _end_cut_off_turn(session: Session) -> None:
-    status = session.turn.status if session.turn else None
-    if status != "waiting":
-        session.repair()
-    if status == "running":  # it stays due, if it was, so that a worker can still continue it
-        listed = "interrupted" if session.status == "running" else session.status
-        session.append("turn/end", {"status": "interrupted"}, status=listed, wake_at=session.wake_at)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sessions, name)
+
+    def register_projection_port(self, port: ProjectionPort[S]) -> Projection[S]:
+        projection = self._sessions.register_projection_port(port)
+        self._owner.on_stop(projection.remove)
+        return projection

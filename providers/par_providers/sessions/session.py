@@ -17,15 +17,11 @@ from par_host import (
     now_ms,
 )
 from par_providers.sessions import records
+from par_providers.sessions.payloads import repair_of
+from par_providers.sessions.projections import Fold, Projection
 from par_providers.sessions.reading import LogReader
 from par_providers.sessions.state import LogState
 from par_providers.sessions.writing import Entry, LogWriter
-
-NOT_STARTED = "The run stopped, and this tool was not started, so it had no effect. Call it again if you need it."
-OUTCOME_UNKNOWN = (
-    "The run stopped after this tool had started: outcome unknown. It may or may not have taken effect. "
-    "Find out before you call it again."
-)
 
 
 class Session:
@@ -37,11 +33,12 @@ class Session:
         last_record: str | None,
         reader: LogReader,
         writer: LogWriter,
+        projections: Sequence[Projection[Any]],
     ) -> None:
         self.id, self.header = header.id, header
         self.status, self.wake_at = (stored.status, stored.wake_at) if stored else (None, None)
         self._state, self._last_record, self._reader, self._writer = state, last_record, reader, writer
-        self._holders = 1
+        self._projections, self._holders = projections, 1
 
     @property
     def seq(self) -> int:
@@ -77,30 +74,26 @@ class Session:
         try:
             if wake_at is not None and (wake_at.__class__ is not int or not 0 <= wake_at < 2**53):
                 raise records.Invalid("wake_at must be whole milliseconds since the epoch")
-            record = records.encode(state.seq, type, time, data, surface_intent)
-            event, _ = records.decode(record, state.seq)
-            state.apply(event, len(record))
+            event, record = state.accept(type, time, data, surface_intent)
         except records.Invalid as error:
             raise ParError(
                 f"The event {repr(type)[:200]} was refused at seq {state.seq} of {self.id!r}: {error}.",
                 code="invalid_event",
                 remedy="Correct it and append it again; the log is unchanged.",
             ) from None
-        if checkpoint := state.checkpoint():
-            record = records.with_checkpoint(record, checkpoint)
         if status is not None or wake_at is not None:
             self.status, self.wake_at = status or self.status, wake_at
         self._last_record = record
         self._writer.add(Entry(record, time, self.status, self.wake_at))
+        for projection in self._projections:
+            fold = state.folds.get(projection) if event.seq else self._fold(projection)
+            if fold and fold.seq == event.seq:
+                fold.feed(records.copy_of(event, record))
         return event
 
     def repair(self) -> None:
         for call_id in list(self._state.pending):
-            started = call_id in self._state.started
-            code, content = ("outcome_unknown", OUTCOME_UNKNOWN) if started else ("not_started", NOT_STARTED)
-            self.append(
-                "tool/result", {"call_id": call_id, "content": content, "is_error": True, "code": code}, "append"
-            )
+            self.append("tool/result", repair_of(call_id, started=call_id in self._state.started), "append")
 
     async def event_at(self, seq: int) -> SessionEvent | None:
         events = await self.snapshot_events(seq, check_seq(seq) + 1)
@@ -120,6 +113,32 @@ class Session:
         if request_id not in self._state.requests:
             await self._reader.read_requests(self._state)
         return self._state.requests.get(request_id)
+
+    async def _project(self, projection: Projection[Any]) -> Any:
+        self._check_open()
+        return await self._fold(projection).catch_up(self.snapshot_events, lambda: self.seq)
+
+    def _fold(self, projection: Projection[Any]) -> Fold:
+        if projection not in self._state.folds:
+            self._state.folds[projection] = Fold(projection.port, self.header)
+        return self._state.folds[projection]
+
+    def _inherit(self, state: LogState, inherited: Sequence[str]) -> None:
+        """Begin as a fork. A turn that is open at the boundary, even a waiting one, stays the parent's to finish."""
+        self._state, self._last_record = state, inherited[-1] if inherited else None
+        self.status = state.turn.status if state.turn else None
+        self._writer.queue += [Entry(record, self.header.created_at, self.status, None) for record in inherited]
+        self.repair()
+        if state.turn_is_open:
+            self.append("turn/end", {"status": "interrupted"}, status="interrupted")
+
+    def _end_cut_off_turn(self) -> None:
+        status = self.turn.status if self.turn else None
+        if status != "waiting":
+            self.repair()
+        if status == "running":  # it stays due, if it was, so that a worker can still continue it
+            listed = "interrupted" if self.status == "running" else self.status
+            self.append("turn/end", {"status": "interrupted"}, status=listed, wake_at=self.wake_at)
 
     def _check_open(self) -> None:
         if not self._holders:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from par_host import Message, Replace, SessionEvent, Surface, ToolCall, TurnState
+from par_host import Message, Replace, SessionEvent, Surface, SurfaceIntent, ToolCall, TurnState
+from par_providers.sessions import records
 from par_providers.sessions.payloads import message_of, usage_of
+from par_providers.sessions.projections import Fold
 from par_providers.sessions.records import Invalid
 
 SLACK = 256
@@ -28,6 +30,7 @@ class LogState:
         self.requests: dict[str, int] = {}
         self.unread_requests: int | None = None
         """The latest checkpoint whose request ids are not yet in `requests`."""
+        self.folds: dict[object, Fold] = {}
         self._messages: list[Message] = []
         self._seqs: list[int] = []
         self._sizes: list[int] = []
@@ -47,6 +50,16 @@ class LogState:
     @property
     def turn_is_open(self) -> bool:
         return self.turn is not None and self.turn.status in ("running", "waiting")
+
+    def accept(
+        self, type: str, time: int, data: Mapping[str, Any], intent: SurfaceIntent | None
+    ) -> tuple[SessionEvent, str]:
+        """Apply a new event, by way of the decoding that a load would do, and give it with its record."""
+        record = records.encode(self.seq, type, time, data, intent)
+        event, _ = records.decode(record, self.seq)
+        self.apply(event, len(record))
+        checkpoint = self.checkpoint()
+        return event, records.with_checkpoint(record, checkpoint) if checkpoint else record
 
     def apply(self, event: SessionEvent, size: int) -> None:
         if event.surface_intent == "append":

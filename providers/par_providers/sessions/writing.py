@@ -23,7 +23,7 @@ class LogWriter:
     """Writes in a task of its own, so that no caller's cancellation can cut a write or keep a lease."""
 
     def __init__(self, storage: SessionStorage, lease: Lease, header: SessionHeader, stored: StoredSession | None):
-        self._storage, self._lease, self._header = storage, lease, header
+        self._storage, self.lease, self._header = storage, lease, header
         self.durable = stored.seq if stored else 0
         self.revision = stored.revision if stored else None
         """None until the session exists in storage, which it does from its first write."""
@@ -89,12 +89,12 @@ class LogWriter:
         last = Entry("", self._header.created_at, None, None)
         for last in self.queue:
             records.append(last.record)
-            if (size := size + len(last.record)) > MAX_BATCH_CHARACTERS:
+            if (size := size + len(last.record)) > MAX_BATCH_CHARACTERS and self.revision:  # a fork is born whole
                 break
         batch = RecordBatch(
             self._header, self.durable, records, last.time, last.status, last.wake_at, create=self.revision is None
         )
-        self._advance(len(records), await self._storage.append(self._lease, batch))
+        self._advance(len(records), await self._storage.append(self.lease, batch))
 
     async def _resolve_doubt(self) -> None:
         """A write that failed may have been committed all the same. Look, so that nothing is written twice."""

@@ -1,0 +1,153 @@
+"""`session_query`: reads that open nothing. They take no lease and change no session, and see this host's live ones.
+
+Every request has a `scope`, outside which nothing exists. A wrong one raises `invalid_input`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar, overload
+
+from par_host.services.messages import Usage
+from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, SessionEvent
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class SessionStats:
+    """Of a session's own events: what a fork inherited counts for its parent alone, and replacing changes nothing."""
+
+    turns: int = 0
+    steps: int = 0
+    tool_calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    model_ms: int = 0
+    tool_ms: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SessionInfo:
+    id: str
+    scope: str
+    kind: str
+    title: str
+    """From the latest `session/title` event, or else the start of the first message from a person."""
+    agent: str | None
+    """Of the latest turn."""
+    status: str | None
+    wake_at: int | None
+    created_at: int
+    updated_at: int
+    parent: str | None
+    inherited: int | None
+    events: int
+    stats: SessionStats
+    damage: str | None = None
+    """Why it cannot be read to its end. The other fields then tell of the part before."""
+
+
+@dataclass(frozen=True, slots=True)
+class SearchHit:
+    """A session, and the first of its messages that has every word."""
+
+    id: str
+    seq: int
+    snippet: str
+    session: SessionInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: Sequence[T]
+    cursor: str | None = None
+    """Put it in the same request for the next page; None after the last. Appends and deletions do not upset it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    sessions: int
+    stats: SessionStats
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    session: SessionInfo
+    ancestors: Sequence[SessionInfo]
+    """From the parent upwards."""
+    descendants: Sequence[SessionInfo]
+    """Forks and children, each after its own parent."""
+    missing_parent: str | None = None
+    """The id at which the ancestors end because it was deleted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Selection:
+    """Sessions that pass every filter that is set. Times are inclusive."""
+
+    scope: AnyScope = DEFAULT_SCOPE
+    kind: str | None = "conversation"
+    ids: Sequence[str] | None = None
+    status: str | None = None
+    agent: str | None = None
+    parent: str | None = None
+    created_from: int | None = None
+    created_to: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListSessions(_Selection):
+    """The most recently created first."""
+
+    limit: int = 50
+    cursor: str | None = None
+
+
+@dataclass(frozen=True)
+class SearchSessions(ListSessions):
+    """In the same order, those with a message that has all of these words. No character is an operator."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumSessions(_Selection):
+    """Their statistics, added up."""
+
+
+@dataclass(frozen=True)
+class TraceLineage:
+    """Raises `session_not_found`."""
+
+    session_id: str
+    scope: AnyScope = field(default=DEFAULT_SCOPE, kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadEvents:
+    """Raises `session_not_found`, and `session_corrupt` on reaching damage."""
+
+    session_id: str = field(kw_only=False)
+    scope: AnyScope = DEFAULT_SCOPE
+    types: Sequence[str] | None = None
+    start: int | None = None
+    """The seq to begin at. By default the first, or with `backward` the last."""
+    backward: bool = False
+    limit: int = 200
+    cursor: str | None = None
+
+
+class SessionQueryService(Protocol):
+    @overload
+    async def query(self, request: SearchSessions) -> Page[SearchHit]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    async def query(self, request: ListSessions) -> Page[SessionInfo]: ...
+
+    @overload
+    async def query(self, request: SumSessions) -> Totals: ...
+
+    @overload
+    async def query(self, request: TraceLineage) -> Lineage: ...
+
+    @overload
+    async def query(self, request: ReadEvents) -> Page[SessionEvent]: ...

@@ -1,0 +1,82 @@
+"""A log made again from events: out of an export, or out of what is left of a damaged one."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from par_host import Damage, Replace, SessionEvent, SurfaceIntent
+from par_providers.sessions import records
+from par_providers.sessions.payloads import repair_of
+from par_providers.sessions.records import Invalid
+from par_providers.sessions.state import LogState
+
+
+class Rebuild:
+    """Every event passes the checks of an append, and gets today's format and fresh checkpoints."""
+
+    def __init__(self, *, keep: bool = True) -> None:
+        self.state, self._keep = LogState(), keep
+        self.records: list[str] = []
+
+    def add(self, type: str, time: int, data: Mapping[str, Any], intent: SurfaceIntent | None = None) -> None:
+        _, record = self.state.accept(type, time, data, intent)
+        if self._keep:
+            self.records.append(record)
+
+
+class Salvage(Rebuild):
+    """Takes records as they come, notes each that is damaged, and keeps the rest a valid log."""
+
+    def __init__(self, *, keep: bool) -> None:
+        super().__init__(keep=keep)
+        self.damage: list[Damage] = []
+        self._expected = 0
+        self._moved: dict[int, int] = {}
+
+    def lose(self, position: int, cause: str) -> None:
+        self.damage.append(Damage(position, cause))
+        self._expected += 1
+
+    def offer(self, position: int, record: str) -> None:
+        try:
+            event, checkpoint = records.decode(record, None)
+        except Invalid as error:
+            self.lose(position, str(error))
+            return
+        if event.seq != self._expected:
+            self.damage.append(Damage(position, f"it has seq {event.seq}, where {self._expected} is expected"))
+            if event.seq == self._expected - 1:  # a doubled line
+                return
+        self._expected = event.seq + 1
+        try:
+            self._fit(event)
+        except Invalid as error:
+            self.damage.append(Damage(position, f"it does not follow from what is left before it: {error}"))
+        if checkpoint is not None and not self.damage and not self._agrees(checkpoint):
+            self.damage.append(Damage(position, "its checkpoint does not match the events before it"))
+
+    def _fit(self, event: SessionEvent) -> None:
+        state, intent = self.state, event.surface_intent
+        if self.damage:  # what ended a step or a turn may be among the lost
+            if event.type in ("turn/start", "turn/end") or (event.type, intent) == ("assistant/message", "append"):
+                self.answer_pending(event.time)
+            if event.type == "turn/start" and state.turn_is_open:
+                self.add("turn/end", event.time, {"status": "interrupted"})
+            if isinstance(intent, Replace):
+                intent = Replace(*(self._moved.get(seq, seq) for seq in (intent.start, intent.end)))
+            self._moved[event.seq] = state.seq
+        self.add(event.type, event.time, event.data, intent)
+
+    def answer_pending(self, time: int) -> None:
+        for call_id in list(self.state.pending):  # its `tool/call` may be what was lost, so it may have started
+            self.add("tool/result", time, repair_of(call_id, started=True), "append")
+
+    def _agrees(self, checkpoint: Any) -> bool:
+        state = self.state
+        turn = state.turn and asdict(state.turn)
+        expected = {"surface": list(state.surface.seqs), "header": state.header_seq, "turn": turn}
+        try:
+            requests = all(state.requests.get(name) == seq for name, seq in checkpoint["requests"].items())
+            return requests and "earlier_requests" in checkpoint and all(checkpoint[k] == expected[k] for k in expected)
+        except (LookupError, TypeError, AttributeError):
+            return False
