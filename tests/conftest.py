@@ -5,7 +5,11 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that need real components")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("real") and item.path.parent.name == "local":
+            item.add_marker(pytest.mark.xdist_group("local_model"))  # one at a time: a real model wants every core
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real")])
         items[:] = [item for item in items if not item.get_closest_marker("real")]
