@@ -1,0 +1,180 @@
+"""Changing session files. Everything here blocks, and the caller holds the session's lease."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from par_host import RecordBatch
+from par_providers.storage.jsonl import lines, names
+from par_providers.storage.jsonl.reading import BINARY, LogFile
+from par_providers.support.storage_rules import tail_conflict
+
+try:
+    import fcntl
+
+    _FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)  # where it exists, fsync stops at the drive's cache
+except ImportError:
+    _FULL_SYNC = None
+
+
+class Mark(NamedTuple):
+    """How a write left a file. While that still holds, the next one need not read it."""
+
+    inode: int
+    size: int
+    seq: int
+    revision: str
+
+
+@dataclass(slots=True)
+class Change:
+    session_id: str
+    batch: RecordBatch | None
+    """None deletes."""
+    mark: Mark | None = None
+    error: Exception | None = None
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._drafts = folder / ".drafts"
+        self.name = os.urandom(8).hex()
+        """Begins the name of each of this writer's drafts."""
+
+    def apply(self, changes: Sequence[Change]) -> None:
+        """Each change gets its own outcome. Creations and deletions share one sync of the folder."""
+        entries = []
+        for change in changes:
+            try:
+                if change.batch is None:
+                    self._remove(change.session_id)
+                elif change.batch.create:
+                    change.mark = self._create(change.batch)
+                else:
+                    change.mark = self._append(change.batch, change.mark)
+                    continue
+                entries.append(change)
+            except Exception as error:
+                change.error = error
+        try:
+            if entries:
+                _sync_folder(self._folder)
+        except OSError as error:
+            for change in entries:
+                change.error = error
+                with suppress(OSError):
+                    self._remove(change.session_id)
+
+    def prepare(self) -> None:
+        """The folder, and those above it, may be as new as the first session."""
+        self._drafts.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in self._folder.parents:
+            with suppress(OSError):  # then it is not one that this user made
+                _sync_folder(folder)
+
+    def other_drafters(self) -> set[str]:
+        return {draft.name.partition("-")[0] for draft in self._drafts.glob("*-*.draft")} - {self.name}
+
+    def discard_drafts(self, writer: str) -> None:
+        for draft in self._drafts.glob("*-*.draft"):
+            if draft.name.startswith(f"{writer}-"):
+                draft.unlink(missing_ok=True)
+
+    def _create(self, batch: RecordBatch) -> Mark:
+        name, revision = names.file_name(batch.header.id), os.urandom(12).hex()
+        if conflict := tail_conflict(batch, 0 if os.path.lexists(self._folder / name) else None):
+            raise conflict
+        data = lines.encode(batch, revision)
+        inode = self._publish(name, data)
+        if names.is_shortened(name):
+            with suppress(OSError):  # the session stands, and has its id in its header
+                self._publish(names.spare_name(name), batch.header.id.encode())
+        return Mark(inode, len(data), len(batch.records), revision)
+
+    def _publish(self, name: str, data: bytes) -> int:
+        draft = self._drafts / f"{self.name}-{os.urandom(8).hex()}.draft"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY
+        try:
+            descriptor = os.open(draft, flags, 0o600)
+        except FileNotFoundError:  # someone has tidied the folder
+            self.prepare()
+            descriptor = os.open(draft, flags, 0o600)
+        try:
+            try:
+                _write(descriptor, data)
+                inode = os.fstat(descriptor).st_ino
+            finally:
+                os.close(descriptor)
+            os.replace(draft, self._folder / name)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+        return inode
+
+    def _append(self, batch: RecordBatch, mark: Mark | None) -> Mark:
+        try:
+            descriptor = os.open(self._folder / names.file_name(batch.header.id), os.O_RDWR | os.O_APPEND | BINARY)
+        except FileNotFoundError as error:
+            raise tail_conflict(batch, None) or error from None
+        try:
+            found, tail = os.fstat(descriptor), None
+            if mark is None or (mark.inode, mark.size) != (found.st_ino, found.st_size):
+                stored, tail = LogFile(batch.header.id, descriptor, found.st_size).stat()
+                mark = Mark(found.st_ino, found.st_size, stored.seq, stored.revision)
+            if conflict := tail_conflict(batch, mark.seq):
+                raise conflict
+            if not batch.records:
+                return mark._replace(size=-1) if tail else mark  # the next write must still mend the tail
+            revision = os.urandom(12).hex()
+            size, data = mark.size, lines.encode(batch, revision)
+            if tail and not tail.tidy:
+                size, data = tail.end, b"\n" + data
+                _cut(descriptor, size)
+            try:
+                _write(descriptor, data)
+            except OSError:
+                with suppress(OSError):  # what stays is a torn tail
+                    _cut(descriptor, size)
+                raise
+            return Mark(mark.inode, size + len(data), mark.seq + len(batch.records), revision)
+        finally:
+            os.close(descriptor)
+
+    def _remove(self, session_id: str) -> None:
+        name = names.file_name(session_id)
+        if names.is_shortened(name):
+            (self._folder / names.spare_name(name)).unlink(missing_ok=True)
+        (self._folder / name).unlink(missing_ok=True)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+    _sync(descriptor)
+
+
+def _cut(descriptor: int, size: int) -> None:
+    os.ftruncate(descriptor, size)
+    _sync(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    if _FULL_SYNC is not None:
+        with suppress(OSError):  # not every file system has it
+            fcntl.fcntl(descriptor, _FULL_SYNC)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    if flag := getattr(os, "O_DIRECTORY", 0):  # without it, a folder cannot be opened
+        descriptor = os.open(folder, os.O_RDONLY | flag)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,11 @@
+"""`jsonl` keeps the contract."""
+
+import pytest
+
+from par_host.testing import storage as suite
+
+
+class TestJsonl(suite.StorageContract):
+    @pytest.fixture
+    def mount(self):
+        return {"use": "jsonl"}
