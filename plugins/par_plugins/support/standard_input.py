@@ -22,7 +22,7 @@ def is_terminal() -> bool:
 
 async def read_all() -> str:
     data = bytearray()
-    while chunk := await _read():
+    while chunk := await read_chunk():
         data += chunk
         _check_size(data)
     return _decode(bytes(data))
@@ -36,14 +36,15 @@ class Lines:
 
     async def next(self) -> str | None:
         """None at the end. After `NotText`, the next call goes on behind that line."""
-        while b"\n" not in self._pending and (chunk := await _read()):
+        while b"\n" not in self._pending and (chunk := await read_chunk()):
             self._pending += chunk
             _check_size(self._pending)
         line, end, self._pending = self._pending.partition(b"\n")
         return _decode(line).rstrip("\r") if line or end else None
 
 
-async def _read() -> bytes:
+async def read_chunk() -> bytes:
+    """The next bytes, or none at the end."""
     # A daemon thread on the bare descriptor: Python waits at exit for a pool's threads, and for a buffer's lock.
     future: Future[bytes] = Future()
 

@@ -1,0 +1,118 @@
+"""`copy`: from one store to another."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from par_host import AnyScope, Host, Invocation, ParError, SessionService
+from par_plugins.support.maintenance import sessions_host
+from par_plugins.support.terminal import count, note
+
+AT_ONCE = 32
+"""Imports that run together share commits."""
+LARGE = 2**20
+"""An import holds its session in memory, so those with more characters than this take turns."""
+_OF_ONE_SESSION = (
+    "session_corrupt",
+    "session_exists",
+    "session_busy",
+    "unsupported_format",
+    "invalid_export",
+    "event_too_large",
+)
+
+
+async def copy(invocation: Invocation) -> int:
+    """Copy every session to another composition's store. Run it again to resume, or to add what is new."""
+    args = invocation.args
+    source, target = sessions_host(invocation), sessions_host(Invocation(args, [args.to]))
+    remedy = f"Give {args.to} a [services.session_storage] table that names another store, on disk or on a server."
+    if (store := _store(target)) == _store(source):
+        raise ParError(f"{args.to} names the store that is being copied.", code="wrong_call", remedy=remedy)
+    if store[0] == "memory":
+        raise ParError(f"{args.to} keeps sessions in memory, so the copy would be lost.", remedy=remedy)
+    async with source, target:
+        job = _Copy(source.sessions, target.sessions, args.scope)
+        try:
+            await job.run()
+        finally:
+            note(job.progress())
+    if job.tally["failed"]:
+        return 1
+    if job.tally["there already"] and not job.tally["copied"]:
+        note("Nothing was new. Either the copy was complete, or both compositions reach one store by different names.")
+    return 0
+
+
+def _store(host: Host) -> tuple[str, object]:
+    """The plugin, and where it keeps its sessions as far as its config tells. No feature may ask storage itself."""
+    for mount in host.mounts:
+        if mount.provides == "session_storage":
+            config = dict(mount.config or {})
+            paths = [os.path.normcase(os.path.realpath(value)) for value in config.values() if isinstance(value, Path)]
+            return mount.use, paths or config.get("dsn") or config
+    return "", host
+
+
+class _Copy:
+    def __init__(self, source: SessionService, target: SessionService, scope: AnyScope) -> None:
+        self._source, self._target, self._scope = source, target, scope
+        self._large = asyncio.Lock()
+        self._total, self._events, self._told = 0, 0, 0.0
+        self.tally = Counter(dict.fromkeys(("copied", "there already", "failed"), 0))
+
+    def progress(self) -> str:
+        parts = ", ".join(f"{number:,} {outcome}" for outcome, number in self.tally.items())
+        return (
+            f"{self.tally.total():,} of {count(self._total, 'session')}: {parts}; {count(self._events, 'new event')}."
+        )
+
+    async def run(self) -> None:
+        self._total = sum([1 async for _ in self._source.ids(scope=self._scope)])
+        note(f"Copying {count(self._total, 'session')}.")
+        self._told = time.monotonic()
+        ids, taking = self._source.ids(scope=self._scope), asyncio.Lock()
+
+        async def work() -> None:
+            while True:
+                async with taking:
+                    id = await anext(ids, None)
+                if id is None:
+                    return
+                self.tally.update([await self._copy(id)])
+                if time.monotonic() - self._told >= 1:
+                    self._told = time.monotonic()
+                    note(self.progress())
+
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(AT_ONCE):
+                    workers.create_task(work())
+        except ExceptionGroup as group:  # a store has failed as a whole
+            raise group.exceptions[0] from None
+
+    async def _copy(self, id: str) -> str:
+        try:
+            async with AsyncExitStack() as held:
+                imported = await self._target.import_(self._lines(id, held))
+        except ParError as error:
+            if error.code == "session_not_found":
+                return "deleted meanwhile"
+            if error.code not in _OF_ONE_SESSION:
+                raise
+            note(f"par: {id} was not copied: {error}")
+            return "failed"
+        self._events += imported.added
+        return "copied" if imported.created or imported.added else "there already"
+
+    async def _lines(self, id: str, held: AsyncExitStack) -> AsyncIterator[str]:
+        size = 0
+        async for line in self._source.export(id, scope=self._scope):
+            if size <= LARGE < size + len(line):
+                await held.enter_async_context(self._large)
+            size += len(line)
+            yield line

@@ -1,0 +1,92 @@
+"""`fork`, `verify` and `delete`."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from par_host import Damage, Invocation, ParError
+from par_plugins.commands.sessions.output import Failures, say
+from par_plugins.support.confirmation import confirm
+from par_plugins.support.maintenance import sessions_host, whole_host
+from par_plugins.support.terminal import brief, count, note
+
+_DELETED_AT_ONCE = 100
+"""Deletions that run together share a commit and one scrub of the store."""
+
+
+async def fork(invocation: Invocation) -> None:
+    """Copy a session up to an event, and print the new id."""
+    args = invocation.args
+    async with sessions_host(invocation) as host:
+        child = await host.sessions.fork(args.source, args.at, args.id, scope=args.scope)
+        await host.sessions.close(child)
+    say(invocation, child.id)
+
+
+@dataclass
+class _Finding:
+    id: str
+    damage: Sequence[Damage] = ()
+    salvaged_as: str | None = None
+    error: str | None = None
+    """Why it could not be verified, or not salvaged."""
+
+
+async def verify(invocation: Invocation) -> int:
+    """Read whole logs, and report damage by id and position."""
+    args, failures = invocation.args, Failures()
+    findings = []
+    async with sessions_host(invocation) as host:
+        ids = list(dict.fromkeys(args.ids)) or [id async for id in host.sessions.ids(scope=args.scope)]
+        for id in ids:
+            finding = _Finding(id)
+            try:
+                finding.damage = await host.sessions.verify(id, scope=args.scope)
+                if finding.damage and args.salvage:
+                    finding.salvaged_as = (await host.sessions.salvage(id, scope=args.scope)).id
+            except ParError as error:
+                if args.ids or error.code != "session_not_found":  # else it was deleted since the listing
+                    finding.error = str(error)
+                    failures.report(error, f"{id}: ")
+            if finding.damage or finding.error:
+                findings.append(finding)
+                if not args.json:
+                    _show(invocation, finding)
+    if args.json:
+        invocation.print_json(findings)
+    damaged = sum(bool(finding.damage) for finding in findings)
+    unread = f", {len(findings) - damaged:,} not verified" if len(findings) > damaged else ""
+    note(f"{count(len(ids), 'session')}: {damaged:,} damaged{unread}.")
+    if damaged and not args.salvage:
+        note("With --salvage, what is readable of each is copied to a new session.")
+    return 1 if damaged else failures.exit_code
+
+
+def _show(invocation: Invocation, finding: _Finding) -> None:
+    for damage in finding.damage:
+        place = "header" if damage.seq is None else f"seq {damage.seq}"
+        say(invocation, f"{finding.id}: {place}: {brief(damage.cause, 400)}")
+    if finding.salvaged_as:
+        say(invocation, f"{finding.id}: salvaged as {finding.salvaged_as}")
+
+
+async def delete(invocation: Invocation) -> int:
+    """Delete sessions for good. Their forks stay."""
+    args, failures = invocation.args, Failures()
+    ids = list(dict.fromkeys(args.ids))
+    async with whole_host(invocation) as host:  # any plugin may listen for `SessionDeleted`
+
+        async def delete_one(id: str) -> bool:
+            try:
+                await host.sessions.delete(id, scope=args.scope)
+            except ParError as error:
+                failures.report(error)
+                return False
+            return True
+
+        await confirm(invocation, f"Delete {count(len(ids), 'session')} ({brief(', '.join(ids))})?")
+        deleted = 0
+        for start in range(0, len(ids), _DELETED_AT_ONCE):
+            deleted += sum(await asyncio.gather(*map(delete_one, ids[start : start + _DELETED_AT_ONCE])))
+    note(f"Deleted {count(deleted, 'session')}.")
+    return failures.exit_code
