@@ -1,6 +1,7 @@
 """`session_query`: reads that open nothing. They take no lease and change no session, and see this host's live ones.
 
-Every request has a `scope`, outside which nothing exists. A wrong one raises `invalid_input`.
+Every request has a `scope`, outside which nothing exists. A wrong request raises `invalid_input`, and a cursor from
+another one `invalid_cursor`. A `limit` is 1 to 1,000.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class SessionStats:
     turns: int = 0
     steps: int = 0
     tool_calls: int = 0
+    """Those that have a result."""
     usage: Usage = field(default_factory=Usage)
     model_ms: int = 0
     tool_ms: int = 0
@@ -48,7 +50,7 @@ class SessionInfo:
 
 @dataclass(frozen=True, slots=True)
 class SearchHit:
-    """A session, and the first of its messages that has every word."""
+    """A session, and the first of its messages and titles that has every word."""
 
     id: str
     seq: int
@@ -61,12 +63,16 @@ class Page(Generic[T]):
     items: Sequence[T]
     cursor: str | None = None
     """Put it in the same request for the next page; None after the last. Appends and deletions do not upset it."""
+    damaged: Sequence[str] = ()
+    """The ids of the sessions that this page lists or passes over, and that could not be read to their end."""
 
 
 @dataclass(frozen=True, slots=True)
 class Totals:
     sessions: int
     stats: SessionStats
+    damaged: Sequence[str] = ()
+    """The ids of those that count only up to their damage."""
 
 
 @dataclass(frozen=True, slots=True)

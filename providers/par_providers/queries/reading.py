@@ -1,0 +1,90 @@
+"""Reading logs through `sessions`, a page at a time, as far as they can be read."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from par_host import AnyScope, ParError, SessionEvent, SessionService, SessionStorageReader, StoredSession
+from par_providers.queries.summary import Summary, mark_of
+from par_providers.support.terms import has_phrases, snippet_of
+
+PAGE = 256
+UNREADABLE = ("session_corrupt", "unsupported_format")
+Texts = list[tuple[int, str]]
+"""Searchable texts, each with its seq."""
+
+
+@dataclass
+class Found:
+    summary: Summary
+    hit: tuple[int, str] | None = None
+    """In a search, the seq and the snippet of the first match."""
+
+
+class Logs:
+    def __init__(self, sessions: SessionService, storage: SessionStorageReader) -> None:
+        self.sessions, self.storage = sessions, storage
+
+    def live(self, scope: AnyScope) -> dict[str, StoredSession]:
+        """This host's open sessions, as they will be stored."""
+        return {
+            session.id: StoredSession(session.header, session.seq, "", 0, session.status, session.wake_at)
+            for session in self.sessions.list(scope=scope)
+        }
+
+    async def stored(self, scope: AnyScope) -> AsyncIterator[StoredSession]:
+        after = None
+        while page := await self.storage.list(scope=scope, after=after):
+            after = page[-1].header.id
+            for stored in page:
+                yield stored
+
+    async def pages(
+        self, id: str, scope: AnyScope, start: int, stop: int, *, backward: bool = False
+    ) -> AsyncIterator[Sequence[SessionEvent]]:
+        """Damage raises only once every event on the way to it has been given."""
+        size = PAGE
+        while True:
+            low, high = (max(start, stop - size), stop) if backward else (start, min(start + size, stop))
+            try:
+                events = await self.sessions.read(id, low, high, scope=scope)
+            except ParError as error:
+                if error.code not in UNREADABLE or high - low <= 1:
+                    raise
+                size = (high - low) // 2
+                continue
+            yield events[::-1] if backward else events
+            start, stop = (start, low) if backward else (high, stop)
+            if start >= stop or len(events) < high - low:
+                return
+            await asyncio.sleep(0)  # a store in memory never yields
+
+    async def advance(self, summary: Summary, target: StoredSession) -> AsyncIterator[Texts]:
+        """Bring a summary up to `target`, giving the texts on the way. Raises `session_not_found`."""
+        summary.status, summary.wake_at, summary.damage = target.status, target.wake_at, None
+        try:
+            async for events in self.pages(summary.id, summary.scope, summary.events, target.seq):
+                if events:
+                    summary.last = mark_of(events[-1])
+                    yield [(event.seq, text) for event in events if (text := summary.add(event))]
+        except ParError as error:
+            if error.code not in UNREADABLE:
+                raise
+            where = "" if "seq" in error.details else f" It cannot be read from seq {summary.events} on."
+            summary.damage = error.message + where
+
+    async def finish(self, found: Found, target: StoredSession, phrases: Sequence[str]) -> bool:
+        """Read and search the rest of a session. False if it has been deleted."""
+        try:
+            async for texts in self.advance(found.summary, target):
+                if phrases and texts and not found.hit:
+                    found.hit = await asyncio.to_thread(_first_hit, texts, phrases)
+        except ParError as error:
+            if error.code != "session_not_found":
+                raise
+            return False
+        return True
+
+
+def _first_hit(texts: Texts, phrases: Sequence[str]) -> tuple[int, str] | None:
+    return next(((seq, snippet_of(text, phrases)) for seq, text in texts if has_phrases(text, phrases)), None)

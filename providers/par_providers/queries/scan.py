@@ -1,0 +1,59 @@
+"""`scan`: answers each query by reading the logs, and keeps nothing."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from par_host import AnyScope, Context, StoredSession, plugin
+from par_providers.queries.answers import View, answer
+from par_providers.queries.reading import Found, Logs
+from par_providers.queries.requests import Request, Selection
+from par_providers.queries.summary import Summary
+
+
+class Scan:
+    def __init__(self, logs: Logs) -> None:
+        self._logs = logs
+
+    async def query(self, request: Request) -> Any:
+        return await answer(request, self._logs, self._view)
+
+    @asynccontextmanager
+    async def _view(self, scope: AnyScope) -> AsyncIterator[View]:
+        live = self._logs.live(scope)  # first, so that one which closes meanwhile is in either
+        sessions = {stored.header.id: stored async for stored in self._logs.stored(scope)} | live
+        newest_first = sorted(sessions.values(), key=lambda one: (one.header.created_at, one.header.id), reverse=True)
+        yield _Listing(self._logs, newest_first)
+
+
+class _Listing:
+    def __init__(self, logs: Logs, sessions: Sequence[StoredSession]) -> None:
+        self._logs, self._sessions = logs, sessions
+
+    async def find(
+        self, selection: Selection, before: tuple[int, str] | None, limit: int | None, phrases: Sequence[str]
+    ) -> list[Found]:
+        found, matches = [], 0
+        unread = replace(selection, agent=None)  # only its log tells a session's agent
+        for stored in self._sessions:
+            one = Found(Summary.of(stored.header))
+            one.summary.status = stored.status
+            if not one.summary.passes(unread, before):
+                continue
+            await asyncio.sleep(0)
+            if await self._logs.finish(one, stored, phrases) and one.summary.passes(selection, before):
+                if one.hit or not phrases:
+                    matches += 1
+                elif not one.summary.damage:
+                    continue
+                found.append(one)
+                if matches == limit:
+                    break
+        return found
+
+
+@plugin(provides="session_query", requires=["sessions", "session_storage"])
+def scan(ctx: Context) -> Scan:
+    return Scan(Logs(ctx.sessions, ctx.get("session_storage")))
