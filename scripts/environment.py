@@ -19,6 +19,9 @@ VENV = ROOT / ".venv"
 BIN = VENV / "bin"
 STAMP = VENV / "par-setup.json"
 """What is installed. While pip runs it has no digest, so an interrupted set-up shows."""
+CACHE = Path("/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+PROGRAMS = CACHE / "par-host" / "programs"
+"""A conda prefix for each server that tests start. Root's are outside its home, since a server may run as nobody."""
 
 
 def say(text):
@@ -74,6 +77,39 @@ def install_local_model():
     install("local")
     if not _has_openmp():
         install_system_packages("libgomp1")
+
+
+def find_program(program):
+    """The one that `install_program` installed, or else the system's. None if there is neither."""
+    if (PROGRAMS / program / "complete").exists():
+        return PROGRAMS / program / "bin" / program
+    debian = sorted(Path("/usr/lib").glob(f"postgresql/*/bin/{program}"))  # kept off PATH
+    found = shutil.which(program) or (debian and debian[-1])
+    return Path(found) if found else None
+
+
+def install_program(program, *packages):
+    """Make sure that `find_program` finds it: from these conda-forge packages, or without micromamba the system's."""
+    prefix = PROGRAMS / program
+    complete, wanted = prefix / "complete", " ".join(packages)
+    with _lock() as lock:
+        if complete.exists() and complete.read_text() == wanted:
+            return
+        if not shutil.which("micromamba"):
+            if find_program(program):
+                return
+            fail(f"This needs {program}. Install micromamba and run this again, or install {wanted} yourself.")
+        say(f"Installing {wanted} into {prefix}.")
+        shutil.rmtree(prefix, ignore_errors=True)
+        umask = os.umask(0o022)
+        try:
+            PROGRAMS.mkdir(parents=True, exist_ok=True)
+            create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix]
+            if _run([*create, "--override-channels", "--channel", "conda-forge", *packages], lock):
+                fail("micromamba failed, for the reason above. Run this again to retry.")
+            complete.write_text(wanted)
+        finally:
+            os.umask(umask)
 
 
 def install_system_packages(*packages):

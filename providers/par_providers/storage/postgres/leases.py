@@ -1,0 +1,201 @@
+"""Leases as places in a line that the database keeps.
+
+All of a host's tickets hang on one connection, its tenure. Any failure ends the tenure and voids them all, so no
+ticket's fate is ever in doubt: the server sees the connection close, or else the renewals stop.
+"""
+
+import asyncio
+import itertools
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from par_host import Lease, ParError, SessionHeader
+from par_providers.support.group_commit import GroupCommit
+from par_providers.support.postgres import Connection, Database, stopped
+from par_providers.support.storage_rules import lease_lost
+
+Move = Literal["try", "wait", "leave"]
+
+_POLL = 0.25
+"""Seconds between a waiter's looks at the holder. A release notifies it, but a death cannot."""
+_FAREWELL = 2.0
+"""Seconds that a stopping host spends on freeing its leases, which would lapse anyway."""
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    session_id: str
+    name: str
+    tenure: "Tenure"
+    held: bool = False
+
+
+class Tenure:
+    def __init__(self, database: Database, life: float) -> None:
+        self._database, self._life = database, life
+        self._key = int.from_bytes(os.urandom(8)) >> 1
+        self._numbers = itertools.count()
+        self._connection: Connection | None = None
+        self._moves: GroupCommit[tuple[Ticket, Move] | None] = GroupCommit(self._commit)
+        self._waiting: dict[str, asyncio.Event] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: ParError | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._failure is not None or (self._connection is not None and self._connection.is_closed())
+
+    async def acquire(self, session_id: str, deadline: float) -> Ticket | None:
+        ticket = Ticket(session_id, f"{self._key}:{next(self._numbers)}", self)
+        clock = asyncio.get_running_loop().time
+        move: Move = "wait" if deadline > clock() else "try"
+        called = self._waiting[ticket.name] = asyncio.Event()
+        try:
+            await self._moves.submit((ticket, move))
+            while not ticket.held and clock() < deadline:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(_POLL, deadline - clock())):
+                        await called.wait()
+                called.clear()
+                await self._moves.submit((ticket, move))
+        except asyncio.CancelledError:
+            self.abandon(ticket)
+            raise
+        finally:
+            del self._waiting[ticket.name]
+        if not ticket.held and move == "wait":
+            await self.leave(ticket)
+        return ticket if ticket.held else None
+
+    async def leave(self, ticket: Ticket) -> None:
+        ticket.held = False
+        try:
+            await self._moves.submit((ticket, "leave"))
+        except ParError:
+            pass  # the tenure has ended, which frees the lease as well
+        except asyncio.CancelledError:
+            self.abandon(ticket)
+            raise
+
+    def abandon(self, ticket: Ticket) -> None:
+        """Leave, without waiting for it."""
+        ticket.held = False
+        if not self.ended:
+            self._keep(asyncio.create_task(self.leave(ticket)))
+
+    async def close(self) -> None:
+        with suppress(ParError, TimeoutError):
+            async with asyncio.timeout(_FAREWELL):
+                await self._moves.drain()
+                if self._connection and not self.ended:
+                    self._failure = stopped()  # so that nothing else uses the connection
+                    # The server notices a closed connection a moment later, and a successor may come sooner.
+                    await self._database.fetch(self._connection, "SELECT pg_advisory_unlock($1)", self._key)
+        self._end(stopped())
+        await asyncio.gather(*self._tasks, self._moves.drain(), return_exceptions=True)
+
+    async def _commit(self, group: list[tuple[Ticket, Move] | None]) -> None:
+        if self._failure:
+            raise self._failure
+        moves = sorted(filter(None, group), key=lambda asked: asked[0].session_id)
+        try:
+            rows = await self._database.fetch(
+                self._connection or await self._enrol(),
+                "SELECT * FROM move_tickets($1, $2, $3, $4, $5)",
+                self._key,
+                self._life,
+                [ticket.session_id for ticket, _ in moves],
+                [ticket.name for ticket, _ in moves],
+                [move for _, move in moves],
+            )
+        except ParError as error:
+            self._end(error)
+            raise
+        holders = {name for (name,) in rows}
+        for ticket, _ in moves:
+            ticket.held = ticket.name in holders
+
+    async def _enrol(self) -> Connection:
+        self._connection = await self._database.connect()
+        if self._failure:  # closed meanwhile
+            raise self._failure
+        await self._database.fetch(self._connection, "SELECT enrol($1)", self._key)
+        await self._database.listen(self._connection, f"par_{self._key}", self._call)
+        self._connection.add_termination_listener(self._disconnected)
+        self._keep(asyncio.create_task(self._renew(), name="par-leases"))
+        return self._connection
+
+    async def _renew(self) -> None:
+        with suppress(ParError):
+            while True:
+                await asyncio.sleep(self._life / 4)
+                await self._moves.submit(None)
+
+    def _call(self, ticket_name: str) -> None:
+        if called := self._waiting.get(ticket_name):
+            called.set()
+
+    def _disconnected(self, _connection: Connection) -> None:
+        for called in self._waiting.values():
+            called.set()
+        for task in self._tasks:
+            task.cancel()
+
+    def _keep(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _end(self, failure: ParError) -> None:
+        self._failure = self._failure or failure
+        if self._connection:
+            self._connection.terminate()
+
+
+class Leases:
+    """Begins a new tenure whenever the last has ended."""
+
+    def __init__(self, database: Database, life: float) -> None:
+        self._database, self._life = database, life
+        self._tenure = Tenure(database, life)
+
+    async def acquire(self, session_id: str, wait: float) -> Ticket | None:
+        SessionHeader(session_id)  # an id that the server refused would cost every other lease
+        deadline = asyncio.get_running_loop().time() + wait
+        try:
+            return await self._current().acquire(session_id, deadline)
+        except ParError as error:
+            if not error.details.get("disconnected"):
+                raise
+        return await self._current().acquire(session_id, deadline)  # the server may be back already
+
+    async def release(self, lease: Lease) -> None:
+        if isinstance(lease, Ticket) and lease.held and not lease.tenure.ended:
+            await lease.tenure.leave(lease)
+
+    def check(self, lease: Lease, session_id: str) -> Ticket:
+        """Refuses what is known to be lost. The last word is the database's, in the statement that writes."""
+        if not (isinstance(lease, Ticket) and lease.held and lease.session_id == session_id):
+            raise lease_lost(session_id)
+        if lease.tenure.ended:
+            raise self.lapsed(session_id)
+        return lease
+
+    def lapsed(self, session_id: str) -> ParError:
+        return ParError(
+            f"The lease on the session {session_id!r} was lost: the connection to {self._database.location} broke, "
+            f"or this host was silent for {self._life:g} seconds.",
+            category="external_failure",
+            code="lease_lost",
+            retryable=True,
+            remedy="Try again. If the host stalls for that long, raise services.session_storage.lease.",
+        )
+
+    async def close(self) -> None:
+        await self._tenure.close()
+
+    def _current(self) -> Tenure:
+        if self._tenure.ended:
+            self._tenure = Tenure(self._database, self._life)
+        return self._tenure

@@ -1,0 +1,270 @@
+"""One schema in a PostgreSQL database: connections, migrations, and errors that name no secret."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from pydantic import BaseModel, Field, SecretStr, field_validator
+
+from par_host import ParError
+
+Connection = Any  # asyncpg's, which has no type stubs
+
+_DSN_FORM = "postgresql://user:password@host:5432/database, with any @ : / ? # or % in the password percent-encoded"
+_HOST = re.compile(r"(\[[^\]]+\]|[^:]*)(:[0-9]{1,5})?")
+_MIGRATION_LOCK = int.from_bytes(b"par-host")
+
+
+class PostgresConfig(BaseModel):
+    dsn: SecretStr = Field(description="The database, as postgresql://user:password@host:5432/database.")
+    schema_name: str = Field(
+        default="par", alias="schema", pattern=r"^[a-z_][a-z0-9_]{0,62}$", description="The schema for the tables."
+    )
+    pool_size: int = Field(default=4, ge=1, le=1000, description="The most connections for reads and writes.")
+    timeout: float = Field(default=30, ge=0.1, le=86_400, description="Seconds that one call may take.")
+
+    @field_validator("dsn")
+    @classmethod
+    def _check_dsn(cls, dsn: SecretStr) -> SecretStr:
+        dsn = SecretStr(dsn.get_secret_value().strip())
+        if _address(dsn) is None:
+            raise ValueError(f"it must look like {_DSN_FORM}")
+        return dsn
+
+
+@dataclass(frozen=True)
+class Format:
+    """What one store keeps in the schema. Stores of different names can share a schema."""
+
+    name: str
+    migrations: Sequence[str]
+    """Scripts. The nth makes version n, and never changes once released."""
+
+
+class Database:
+    """Connects on first use. Every call is one statement, so a host that stalls leaves no transaction open."""
+
+    def __init__(self, config: PostgresConfig, format: Format) -> None:
+        self._config, self._format = config, format
+        self.location = f"postgres:{_address(config.dsn)}/{config.schema_name}"
+        # Not asyncpg's pool, which spends a task on every release, and waits for a silent server to confirm a cancel.
+        self._slots = asyncio.Semaphore(config.pool_size)
+        self._idle: list[Connection] = []
+        self._closed = False
+
+    async def read(self, query: str, *arguments: Any) -> Sequence[Any]:
+        """For what is safe to repeat, as it is when a pooled connection turns out to have been closed."""
+        try:
+            return await self.write(query, *arguments)
+        except ParError as error:
+            if not error.details.get("disconnected"):
+                raise
+        return await self.write(query, *arguments)
+
+    async def write(self, query: str, *arguments: Any) -> Sequence[Any]:
+        """After a retryable error the statement may have been committed. After any other it was not."""
+        with self._translating():
+            async with asyncio.timeout(self._config.timeout), self._slots:
+                connection = self._take_idle() or await self.connect()
+                rows = await self._fetch(connection, query, arguments)
+                self._idle.append(connection)
+                if self._closed:
+                    self._drop_idle()
+                return rows
+
+    async def fetch(self, connection: Connection, query: str, *arguments: Any) -> Sequence[Any]:
+        """On a connection from `connect`, which any failure closes."""
+        with self._translating():
+            async with asyncio.timeout(self._config.timeout):
+                return await self._fetch(connection, query, arguments)
+
+    async def listen(self, connection: Connection, channel: str, receive: Callable[[str], None]) -> None:
+        """Pass on the payload of each notification that reaches a connection from `connect`."""
+        with self._translating():
+            async with asyncio.timeout(self._config.timeout):
+                await connection.add_listener(channel, lambda _connection, _pid, _channel, payload: receive(payload))
+
+    async def connect(self) -> Connection:
+        """A connection outside the pool, for the caller to `terminate`."""
+        if self._closed:
+            raise stopped()
+        asyncpg = _import_asyncpg()
+        with self._translating():
+            async with asyncio.timeout(self._config.timeout):
+                try:
+                    connection = await asyncpg.connect(self._config.dsn.get_secret_value(), timeout=None)
+                except OSError:  # a refused certificate is a ValueError too
+                    raise
+                except (ValueError, OverflowError):  # their text may quote the password
+                    raise ParError(
+                        f"The `dsn` of the {self._format.name} cannot be used.",
+                        code="storage_failure",
+                        remedy=f"Check its port and options. It must look like {_DSN_FORM}.",
+                    ) from None
+                try:
+                    await self._prepare(connection)
+                except BaseException:
+                    connection.terminate()
+                    raise
+                return connection
+
+    async def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+        await asyncio.sleep(0)  # a transport closes its socket on the loop's next turn
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle:
+            if not (connection := self._idle.pop()).is_closed():
+                return connection
+            connection.terminate()
+        return None
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().terminate()
+
+    async def _fetch(self, connection: Connection, query: str, arguments: Sequence[Any]) -> Sequence[Any]:
+        try:
+            rows: Sequence[Any] = await connection.fetch(query, *arguments)
+        except BaseException:
+            connection.terminate()
+            raise
+        return rows
+
+    async def _prepare(self, connection: Connection) -> None:
+        if (encoding := connection.get_settings().server_encoding) != "UTF8":
+            raise ParError(
+                f"The database of {self.location} has the encoding {encoding}, and the {self._format.name} needs UTF8.",
+                category="unsupported",
+                code="storage_failure",
+                remedy="Use one made by `CREATE DATABASE name ENCODING 'UTF8' TEMPLATE template0`.",
+            )
+        await connection.execute(f"""
+            SET search_path = "{self._config.schema_name}";
+            SET default_transaction_isolation = 'read committed';
+            SET statement_timeout = {round(self._config.timeout * 1000)};
+            SET jit = off;
+            SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+        """)
+        latest = len(self._format.migrations)
+        if (version := await self._version(connection)) < latest:
+            await connection.execute(self._migration())
+            version = await self._version(connection)
+        if version > latest:
+            raise ParError(
+                f"The {self._format.name} at {self.location} has format {version}, and this release reads {latest}.",
+                category="unsupported",
+                code="unsupported_format",
+                remedy="Upgrade par-host.",
+            )
+
+    async def _version(self, connection: Connection) -> int:
+        try:
+            return await connection.fetchval("SELECT version FROM par_formats WHERE name = $1", self._format.name) or 0
+        except _import_asyncpg().UndefinedTableError:
+            return 0
+
+    def _migration(self) -> str:
+        """The whole chain as one statement, which any number of hosts may send at once."""
+        schema, name = self._config.schema_name, self._format.name
+        steps = "".join(
+            f"""
+            UPDATE par_formats SET version = {version} WHERE name = '{name}' AND version = {version - 1};
+            IF FOUND THEN EXECUTE $step${script}$step$; END IF;"""
+            for version, script in enumerate(self._format.migrations, 1)
+        )
+        return f"""DO $chain$ BEGIN
+            PERFORM pg_advisory_xact_lock({_MIGRATION_LOCK});
+            -- IF NOT EXISTS would ask for the right to create a schema even when it exists.
+            PERFORM FROM pg_namespace WHERE nspname = '{schema}';
+            IF NOT FOUND THEN CREATE SCHEMA "{schema}"; END IF;
+            CREATE TABLE IF NOT EXISTS "{schema}".par_formats (name text PRIMARY KEY, version integer NOT NULL);
+            INSERT INTO par_formats VALUES ('{name}', 0) ON CONFLICT DO NOTHING;{steps}
+        END $chain$"""
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except ParError:
+            raise
+        except Exception as error:
+            failure = self._translate(error)
+            if failure.category == "timeout" or failure.details["disconnected"]:
+                self._drop_idle()  # they have most likely gone the same way
+            raise failure from None  # asyncpg's own text may quote a row
+
+    def _translate(self, error: Exception) -> ParError:
+        state = getattr(error, "sqlstate", None) or ""
+        cause = (str(error).partition("\n")[0] or type(error).__name__).rstrip(".")
+        late = isinstance(error, TimeoutError) or state == "57014"
+        # With no SQLSTATE it is not the server's refusal, so the statement's fate is unknown.
+        gone = not late and (not state or state.startswith(("08", "57P")))
+        retryable, remedy = True, "Try again."
+        if late:
+            cause = f"no answer came within {self._config.timeout:g} seconds"
+            remedy = "Check the server and the network, then try again. If it is only slow, raise `timeout`."
+        elif gone:
+            remedy = "Check that the server is running and can be reached, then try again."
+        elif state == "53300":
+            remedy = "Lower `pool_size`, or raise the server's max_connections."
+        elif state.startswith(("53", "58")):
+            remedy = "Free some disk space or memory on the server, then try again."
+        elif state == "25006":
+            remedy = "Point `dsn` at the primary server."
+        elif state.startswith(("28", "3D")):
+            retryable, remedy = False, "Correct the user, password or database in `dsn`."
+        elif state == "42501":
+            retryable, remedy = False, f"Make the user the owner of the schema {self._config.schema_name}."
+        elif state.startswith(("42", "3F")):
+            retryable, remedy = False, "Use PostgreSQL 13 or newer, and a `schema` that nothing else changes."
+        elif not state.startswith(("40", "55")):
+            retryable, remedy = False, "The server's log may say more."
+        return ParError(
+            f"The {self._format.name} at {self.location} {'is unavailable' if gone else 'failed'}: {cause}.",
+            category="timeout" if late else "external_failure",
+            code="storage_failure",
+            retryable=retryable,
+            remedy=remedy,
+            details={"sqlstate": state, "disconnected": gone},
+        )
+
+
+def stopped() -> ParError:
+    return ParError("The host has stopped.", code="host_not_running", remedy="Use it inside `async with`.")
+
+
+def _address(dsn: SecretStr) -> str | None:
+    """Hosts and database. None unless it is certain that no part of the password could be taken for them."""
+    text = dsn.get_secret_value()
+    try:
+        url = urlsplit(text)
+    except ValueError:
+        return None
+    if not text.startswith(("postgres://", "postgresql://")) or "#" in text:
+        return None
+    if text.count("@") != ("@" in url.netloc):
+        return None
+    hosts, options = url.netloc.rpartition("@")[2], dict(parse_qsl(url.query))
+    if not all(map(_HOST.fullmatch, hosts.split(","))):
+        return None
+    hosts = hosts or ":".join(options[key] for key in ("host", "port") if key in options)
+    return f"{hosts}/{url.path[1:] or options.get('dbname') or options.get('database', '')}"
+
+
+def _import_asyncpg() -> Any:
+    try:
+        import asyncpg
+    except ImportError:
+        raise ParError(
+            "PostgreSQL needs the `postgres` extra, which is not installed.",
+            category="unsupported",
+            code="missing_extra",
+            remedy='Run `pip install ".[postgres]"` in a clone of par-host.',
+        ) from None
+    return asyncpg

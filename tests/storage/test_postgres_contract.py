@@ -1,0 +1,37 @@
+"""`postgres` keeps the contracts of a storage, and of the sessions on top of it."""
+
+import functools
+import uuid
+
+import pytest
+
+from par_host import testing
+from support.postgres import shared_postgres
+
+pytestmark = pytest.mark.real
+
+
+@functools.cache
+def database():
+    """Its collation is a language's, as most are, in which "a" comes before "B"."""
+    return shared_postgres().new_database("TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en'")
+
+
+def empty_store():
+    return {"use": "postgres", "dsn": database(), "schema": f"s{uuid.uuid4().hex}"}
+
+
+class TestStorage(testing.StorageContract):
+    @pytest.fixture
+    def mount(self):
+        return empty_store()
+
+
+class TestSessions(testing.SessionsContract):
+    @pytest.fixture
+    def mount(self):
+        return {"use": "log"}
+
+    @pytest.fixture
+    def storage(self):
+        return empty_store()
