@@ -84,7 +84,8 @@ def begins_record(line: bytes) -> bool:
 def is_unfinished(fragment: bytes) -> bool:
     """Whether a write that stopped short could have left this at the end of a file."""
     if found := _FRAMED.match(fragment):
-        return len(fragment) - found.end() < int(found[3])
+        body = fragment[found.end() :]  # if its checksum holds, it is whole, and the size was altered
+        return len(body) < int(found[3]) and _checksum(int(found[1] or HEADER), body) != int(found[2], 16)
     return len(fragment) < _LONGEST_FRAME and _RECORD_START.startswith(fragment[: len(_RECORD_START)])
 
 

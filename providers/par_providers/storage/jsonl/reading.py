@@ -160,7 +160,7 @@ class LogFile:
         rest, step = b"", _BLOCK
         while True:
             block = self._bytes(offset + len(rest), step)
-            *whole, rest = (rest + block).split(b"\n") if block else (rest, b"")
+            *whole, rest = (rest + block).split(b"\n") if block else (rest.rstrip(b"\0"), b"")
             for raw in whole:
                 if text := lines.trim(raw):
                     yield offset, text
