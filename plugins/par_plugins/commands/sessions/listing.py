@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from par_host import Invocation, ListSessions, SearchSessions, SessionInfo, SumSessions, Totals, TraceLineage
+from par_host import Invocation, ListSessions, SearchSessions, SumSessions, Totals, TraceLineage
 from par_plugins.commands.sessions.output import local_time, say
 from par_plugins.support.maintenance import sessions_host
 from par_plugins.support.terminal import brief, note, table
@@ -29,7 +29,6 @@ async def list_(invocation: Invocation) -> None:
         for info in found
     ]
     _print(invocation, found, [("ID", "SCOPE", "KIND", "STATUS", "UPDATED", "EVENTS", "TITLE"), *rows], more)
-    _warn_of_damage(found)
 
 
 async def search(invocation: Invocation) -> None:
@@ -37,7 +36,6 @@ async def search(invocation: Invocation) -> None:
     hits, more = await _matches(invocation, SearchSessions(" ".join(invocation.args.text), **_filters(invocation)))
     rows = [(hit.id, hit.session.scope, str(hit.seq), hit.snippet) for hit in hits]
     _print(invocation, hits, [("ID", "SCOPE", "SEQ", "TEXT"), *rows], more)
-    _warn_of_damage(hit.session for hit in hits)
 
 
 async def stats(invocation: Invocation) -> None:
@@ -48,8 +46,8 @@ async def stats(invocation: Invocation) -> None:
             totals = await host.session_query.query(SumSessions(**_filters(invocation)))
         else:
             info = (await host.session_query.query(TraceLineage(args.id, scope=args.scope))).session
-            totals = Totals(1, info.stats)
-            _warn_of_damage([info])
+            totals = Totals(1, info.stats, [info.id] if info.damage else [])
+    _warn_of_damage(totals.damaged)
     if args.json:
         invocation.print_json(totals)
     else:
@@ -71,6 +69,7 @@ async def _matches(invocation: Invocation, request: ListSessions) -> tuple[list[
         while True:
             page = await host.session_query.query(request)
             found += page.items
+            _warn_of_damage(page.damaged)
             if limit and len(found) > limit:
                 return found[:limit], True
             if page.cursor is None:
@@ -89,7 +88,6 @@ def _print(invocation: Invocation, found: list[Any], rows: list[tuple[str, ...]]
         note(f"More than {len(found):,} match. Raise --limit to see them.")
 
 
-def _warn_of_damage(sessions: Iterable[SessionInfo]) -> None:
-    for info in sessions:
-        if info.damage:
-            note(f"warning: {info.id}: {info.damage}")
+def _warn_of_damage(ids: Iterable[str]) -> None:
+    for id in ids:
+        note(f"warning: {id} counts only up to its damage. See `par sessions verify`.")
