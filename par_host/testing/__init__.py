@@ -9,6 +9,7 @@ __all__ = ["ScriptedModel"]
 
 # Imported on first use, and left out of `__all__`, since they need pytest.
 _SUITES = {
+    "SessionQueryContract": "query",
     "SessionsContract": "sessions",
     "StorageContract": "storage",
 }

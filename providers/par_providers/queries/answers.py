@@ -29,7 +29,7 @@ class View(Protocol):
     async def find(
         self, selection: Selection, before: tuple[int, str] | None, limit: int | None, phrases: Sequence[str]
     ) -> list[Found]:
-        """At least the first `limit` sessions that pass and match, and the damaged ones among them. In any order."""
+        """At least the first `limit` sessions that pass and match, and the damaged ones on the way. In any order."""
 
 
 Viewer = Callable[[AnyScope], AbstractAsyncContextManager[View]]

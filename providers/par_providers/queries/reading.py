@@ -32,8 +32,7 @@ class Logs:
             for session in self.sessions.list(scope=scope)
         }
 
-    async def stored(self, scope: AnyScope) -> AsyncIterator[StoredSession]:
-        after = None
+    async def stored(self, scope: AnyScope, after: str | None = None) -> AsyncIterator[StoredSession]:
         while page := await self.storage.list(scope=scope, after=after):
             after = page[-1].header.id
             for stored in page:

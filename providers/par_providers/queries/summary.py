@@ -37,6 +37,10 @@ class Summary:
         time = header.created_at
         return cls(header.id, header.scope, header.kind, time, time, header.parent, header.inherited)
 
+    def is_of(self, header: SessionHeader) -> bool:
+        fixed = ("id", "scope", "kind", "created_at", "parent", "inherited")
+        return all(getattr(self, name) == getattr(header, name) for name in fixed)
+
     @property
     def position(self) -> tuple[int, str]:
         """Listings run from the greatest down."""

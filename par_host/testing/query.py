@@ -1,0 +1,296 @@
+"""The contract of the `session_query` service."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from par_host import (
+    ALL_SCOPES,
+    LOG_VERSION,
+    Host,
+    ListSessions,
+    ReadEvents,
+    RecordBatch,
+    Replace,
+    SearchSessions,
+    SessionHeader,
+    SessionStats,
+    SumSessions,
+    TraceLineage,
+    Usage,
+)
+from par_host.testing.contract import Contract, service_of
+from par_host.testing.sessions.rig import SCOPED, WatchedStorage, refused
+
+LISTS = "The promise of listings (newest first, by every filter, in pages that changes do not upset)"
+FINDS = "The promise of search (a text is found by its words, and no character is an operator)"
+TELLS = "The promise of summaries (titles, statistics and lineage follow from the log)"
+FRESH = "The promise of freshness (a query sees the store as it is now, and this host's unflushed events)"
+COLD = "The promise of cold reads (a query takes no lease and changes no session)"
+DAMAGE = "The promise about damage (it is reported by position, and harms no other session)"
+REFUSES = "The promise about bad requests (they get a clear error)"
+
+SEARCHES = {
+    # A text: the queries that find it, and those that do not.
+    "Move rack-17 at six o'clock": (["rack-17", "RACK", "17 rack", "o'clock", "o\u2019clock"], ["rack-1", "17-rack"]),
+    "I write C++, not C#": (["c++", "c#", "NOT", '"write', "(write*", "^write"], ["c", "write OR read", "writ*"]),
+    "Plain C has a:b": (["c", "a:b", "-plain"], ["c++", "b:a", "terms:plain", "", " ", '"', "*", "\x00", "\ud800"]),
+    "left\x00right snake_case": (["left\x00right", "right", "snake", "snake_case"], ["leftright"]),
+    "She was running libraries": (["run", "runs", "library"], ["runner", "run away"]),
+    "Café STRAßE Łódź \uff21\uff29": (["cafe", "cafe\u0301", "strasse", "lodz", "ai"], ["caf"]),
+    "周末去图书馆借小说": (["图书馆", "小说", "周", "书", "说", "小说 周末"], ["图馆", "书店", "说周"]),
+    "湖北\uff0c京东用Python写": (["湖北", "京东", "python", "用python写"], ["北京"]),
+    "ガス 서울에서 किताब 👍": (["ガス", "서울", "किताब", "👍"], ["カス", "कातिब", "👎"]),
+}
+
+
+class Bench:
+    """A host to query, and another that writes to the same store behind its back."""
+
+    def __init__(self, host: Host, store: WatchedStorage, other: Host) -> None:
+        self.host, self.store, self.other = host, store, other.sessions
+        self.query = host.session_query.query
+
+    async def put(self, id: str, time: int, *texts: str, status: str | None = None, **header: Any) -> None:
+        made = SessionHeader(id, created_at=time, **header)
+        await self.store.put(RecordBatch(made, 0, [], time, status, create=True))
+        if texts:
+            await self.say(id, *texts)
+
+    async def say(self, id: str, *texts: str) -> None:
+        async with self.other.exclusive(id, scope=ALL_SCOPES) as session:
+            for text in texts:
+                session.append("user/message", {"content": text}, "append")
+
+    async def ids(self, text: str | None = None, **fields: Any) -> list[str]:
+        request: Any = ListSessions(**fields) if text is None else SearchSessions(text, **fields)
+        return [item.id for item in (await self.query(request)).items]
+
+
+@asynccontextmanager
+async def _bench(mount: Mapping[str, Any], storage: Mapping[str, Any]) -> AsyncIterator[Bench]:
+    async with AsyncExitStack() as stack:
+        tree = {"services": {"session_storage": dict(storage), "session_query": {"enabled": False}}}
+        other = await stack.enter_async_context(Host.from_dict(tree))
+        store = WatchedStorage(service_of(other, "session_storage"))
+        host = Host.from_dict({"services": {"session_query": dict(mount)}}, instances={"session_storage": store})
+        await stack.enter_async_context(host)
+        stack.callback(store.writable.set)
+        yield Bench(host, store, other)
+
+
+class SessionQueryContract(Contract):
+    """Subclass it and supply `mount`, the `[services.session_query]` table."""
+
+    @pytest.fixture
+    def storage(self) -> Mapping[str, Any]:
+        """The `[services.session_storage]` table."""
+        return {"use": "memory"}
+
+    @pytest.fixture
+    def bench(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> Any:
+        return _bench(mount, storage)
+
+    async def test_filters(self, bench: Any) -> None:
+        async with bench as b:
+            await b.put("a", 3, "word", status="done")
+            await b.put("b", 1, "word", parent="a")
+            await b.put("c", 2, "word")
+            await b.put("job", 4, "word", kind="task")
+            async with b.other.exclusive("c") as session:
+                session.append("turn/start", {"agent": "clerk"})
+            cases: list[tuple[dict[str, Any], list[str]]] = [
+                ({}, ["a", "c", "b"]),
+                ({"kind": None}, ["job", "a", "c", "b"]),
+                ({"kind": "task"}, ["job"]),
+                ({"ids": ["b", "a", "z"]}, ["a", "b"]),
+                ({"ids": []}, []),
+                ({"status": "done"}, ["a"]),
+                ({"agent": "clerk"}, ["c"]),
+                ({"parent": "a"}, ["b"]),
+                ({"created_from": 2}, ["a", "c"]),
+                ({"created_from": 1, "created_to": 2}, ["c", "b"]),
+            ]
+            for filters, ids in cases:
+                assert await b.ids(**filters) == await b.ids("word", **filters) == ids, f"{LISTS}: {filters}"
+                assert (await b.query(SumSessions(**filters))).sessions == len(ids), f"{LISTS}: {filters}"
+
+    @pytest.mark.parametrize("first", [ListSessions(limit=2), SearchSessions("word", limit=2)], ids=["list", "search"])
+    async def test_pages_outlast_changes(self, bench: Any, first: ListSessions) -> None:
+        async with bench as b:
+            for id in "abcde":
+                await b.put(id, 5, "word")
+            page = await b.query(first)
+            assert [item.id for item in page.items] == ["e", "d"], LISTS
+            await b.other.delete("d")
+            await b.put("new", 6, "word")
+            await b.say("a", "word again")
+            last = await b.query(replace(first, cursor=page.cursor, limit=3))
+            assert ([item.id for item in last.items], last.cursor) == (["c", "b", "a"], None), LISTS
+            cursors: list[Any] = ["", "nonsense", "é", page.cursor[:-4], 7]
+            for wrong in [replace(first, cursor=page.cursor, kind=None), *(replace(first, cursor=c) for c in cursors)]:
+                with refused("invalid_cursor", REFUSES):
+                    await b.query(wrong)
+
+    async def test_words(self, bench: Any) -> None:
+        async with bench as b:
+            for number, (text, (hits, misses)) in enumerate(SEARCHES.items()):
+                await b.put(id := f"s{number}", number, text)
+                for query in hits:
+                    assert await b.ids(query, ids=[id]), f"{FINDS}: {query!a} must find {text!a}"
+                for query in misses:
+                    assert not await b.ids(query, ids=[id]), f"{FINDS}: {query!a} must not find {text!a}"
+
+    async def test_what_is_searched_and_counted(self, bench: Any) -> None:
+        async with bench as b:
+            async with b.other.exclusive("s", create=True) as session:
+                call = {"id": "1", "name": "look", "arguments": "{}"}
+                answer = {"content": "banana", "tool_calls": [call], "usage": {"input_tokens": 7}, "ms": 30}
+                session.append("turn/start", {"agent": "clerk"}, status="running")
+                session.append("request/header", {"model": "m", "instructions": "hidden", "tools": [], "settings": {}})
+                session.append("user/message", {"content": "note", "source": "memory"}, "append")
+                session.append("user/message", {"content": [{"image": "hidden"}, " An\napple "]}, "append")
+                session.append("assistant/message", answer, "append")
+                long = "filler " * 5000 + "cherry apples" + " filler" * 500
+                session.append("tool/result", {"call_id": "1", "content": long, "ms": 4}, "append")
+                session.append("assistant/message", {"content": "summary", "ms": 1}, Replace(2, 5))
+            stats = SessionStats(1, 1, 1, Usage(7), 30, 4)
+            [info] = (await b.query(ListSessions())).items
+            told = (info.title, info.agent, info.status, info.events, info.stats)
+            assert told == ("An apple", "clerk", "running", 7, stats), TELLS
+            async with b.other.exclusive("s") as session:
+                session.append("session/title", {"title": "Fruit"})
+            for word, seq in {"apple": 3, "banana": 4, "cherry apple": 5, "summary": 6, "fruit": 7}.items():
+                [hit] = (await b.query(SearchSessions(word))).items
+                assert (hit.seq, hit.session.title) == (seq, "Fruit"), f"{FINDS}: {word}"
+                assert word in hit.snippet.lower() and len(hit.snippet) < 300, f"{FINDS}: the snippet of {word}"
+            assert await b.ids("hidden") == await b.ids("banana cherry") == [], FINDS
+            await b.other.close(await b.other.fork("s"))
+            totals = await b.query(SumSessions())
+            assert (totals.sessions, totals.stats) == (2, stats), f"{TELLS}: a fork counts only its own events"
+
+    async def test_lineage(self, bench: Any) -> None:
+        async with bench as b:
+            for time, (id, parent) in enumerate({"a": "gone", "b": "a", "c": "b", "d": "c", "e": "b"}.items()):
+                await b.put(id, time, parent=parent, kind="task" if id == "c" else "conversation")
+            lineage = await b.query(TraceLineage("b"))
+            below = [info.id for info in lineage.descendants]
+            assert ([info.id for info in lineage.ancestors], lineage.missing_parent) == (["a"], "gone"), TELLS
+            assert sorted(below) == ["c", "d", "e"] and below.index("c") < below.index("d"), TELLS
+            await b.put("gone", 9, parent="d")
+            cycle = await b.query(TraceLineage("b"))
+            assert len(cycle.ancestors) + len(cycle.descendants) == 5, f"{TELLS}: a cycle must name each session once"
+
+    async def test_event_pages(self, bench: Any) -> None:
+        async with bench as b:
+            async with b.other.exclusive("s", create=True) as session:
+                for seq in range(600):
+                    session.append("app/other" if seq % 250 else "app/rare", {})
+            cases: list[tuple[dict[str, Any], Any]] = [
+                ({}, range(600)),
+                ({"start": 590, "limit": 4}, range(590, 600)),
+                ({"start": 600}, []),
+                ({"backward": True, "start": 9999}, range(599, -1, -1)),
+                ({"backward": True, "start": 5, "limit": 2}, range(5, -1, -1)),
+                ({"backward": True, "types": ["app/rare"], "limit": 2}, [500, 250, 0]),
+            ]
+            for fields, seqs in cases:
+                pages = [await b.query(request := ReadEvents("s", **fields))]
+                while pages[-1].cursor:
+                    pages.append(await b.query(replace(request, cursor=pages[-1].cursor)))
+                assert [event.seq for page in pages for event in page.items] == list(seqs), f"{LISTS}: {fields}"
+                assert all(len(page.items) <= request.limit for page in pages), f"{LISTS}: {fields}"
+
+    async def test_scopes(self, bench: Any) -> None:
+        async with bench as b:
+            await b.put("theirs", 1, "word", scope="ana")
+            await b.put("mine", 2, "word", parent="theirs")
+            await b.put("below", 3, "word", scope="ana", parent="mine")
+            async with b.host.sessions.exclusive("live", scope="ana", create=True) as session:
+                session.append("user/message", {"content": "word"}, "append")
+                assert await b.ids() == await b.ids("word") == ["mine"], SCOPED
+                assert await b.ids("word", scope="ana") == ["live", "below", "theirs"], SCOPED
+                assert await b.ids(ids=["theirs", "live"]) == [] and len(await b.ids(scope=ALL_SCOPES)) == 4, SCOPED
+                assert (await b.query(SumSessions())).sessions == 1, SCOPED
+                lineage = await b.query(TraceLineage("mine"))
+                assert not lineage.ancestors and not lineage.descendants, SCOPED
+                for request in (kind(id) for kind in (TraceLineage, ReadEvents) for id in ("theirs", "live", "none")):
+                    with refused("session_not_found", SCOPED):
+                        await b.query(request)
+            await b.host.erase("ana")
+            assert await b.ids("word", scope=ALL_SCOPES) == ["mine"], f"{FRESH}: after an erase"
+
+    async def test_changes_by_others(self, bench: Any) -> None:
+        async with bench as b:
+            await b.put("s", 1, "one")
+            assert await b.ids("one") == ["s"], FRESH
+            await b.say("s", "two")
+            assert await b.ids("one") == await b.ids("two") == ["s"], FRESH
+            for texts in (["three", "four", "five"], ["six"]):  # made again with the same header: longer, then shorter
+                await b.other.delete("s")
+                await b.put("s", 1, *texts)
+                assert (await b.ids("two"), await b.ids(texts[0])) == ([], ["s"]), f"{FRESH}: made again"
+            await b.other.delete("s")
+            assert await b.ids() == await b.ids("six") == [], f"{FRESH}: deleted"
+
+    async def test_unflushed_events(self, bench: Any) -> None:
+        async with bench as b:
+            await b.put("s", 1, "stored", status="old")
+            b.store.writable.clear()
+            async with b.host.sessions.exclusive("s") as old, b.host.sessions.exclusive("new", create=True) as new:
+                try:
+                    for session in (old, new):
+                        session.append("turn/start", {"agent": "clerk"}, status="running")
+                        session.append("user/message", {"content": "stored later"}, "append")
+                    hits = (await b.query(SearchSessions("stored", status="running"))).items
+                    assert [(hit.id, hit.seq) for hit in hits] == [("new", 1), ("s", 0)], FRESH
+                    assert (await b.ids("later"), await b.ids(status="old")) == (["new", "s"], []), FRESH
+                    assert (await b.query(SumSessions())).stats.turns == 2, FRESH
+                    assert len((await b.query(ReadEvents("new"))).items) == 2, FRESH
+                finally:
+                    b.store.writable.set()
+            assert (await b.query(SumSessions())).stats.turns == 2, f"{FRESH}: once flushed, they still count once"
+
+    async def test_cold_reads(self, bench: Any) -> None:
+        async with bench as b:
+            async with b.other.exclusive("s", create=True) as session:
+                session.append("turn/start", {"agent": "clerk"})  # opening it would end this turn
+            before = await b.store.stat("s")
+            for request in (ListSessions(), SearchSessions("x"), SumSessions(), TraceLineage("s"), ReadEvents("s")):
+                await b.query(request)
+            assert not b.store.leases and await b.store.stat("s") == before, COLD
+
+    async def test_damage(self, bench: Any) -> None:
+        async with bench as b:
+            await b.put("fine", 1, "word")
+            await b.put("torn", 2, "first", "second", "word")
+            await b.store.put(RecordBatch((await b.store.stored("torn")).header, 3, ["{torn", "torn}"], 2))
+            await b.put("newer", 3, version=LOG_VERSION + 1)
+            newer, torn, fine = (await b.query(ListSessions())).items
+            assert "seq 3" in str(torn.damage) and "seq 0" in str(newer.damage) and not fine.damage, DAMAGE
+            assert (torn.title, torn.events) == ("first", 3), f"{DAMAGE}: the part before it still counts"
+            page = await b.query(SearchSessions("word"))
+            assert [hit.id for hit in page.items] == ["torn", "fine"], DAMAGE
+            for answer in (page, await b.query(SearchSessions("absent")), await b.query(SumSessions())):
+                assert sorted(answer.damaged) == ["newer", "torn"], f"{DAMAGE}: none is passed over in silence"
+            assert len((await b.query(ReadEvents("torn", limit=3))).items) == 3, DAMAGE
+            with refused("session_corrupt", DAMAGE):
+                await b.query(ReadEvents("torn"))
+
+    async def test_bad_requests(self, bench: Any) -> None:
+        wrong: dict[str, list[Any]] = {
+            "limit": [0, 1001, "5", None],
+            "scope": ["", None],
+            "ids": ["abc", [1]],
+            "agent": [1, "\ud800"],
+            "created_from": ["today", 2**70],
+            "text": [None, "x" * 10**6],
+        }
+        async with bench as b:
+            requests = [replace(SearchSessions("x"), **{name: one}) for name in wrong for one in wrong[name]]
+            for request in [*requests, "list", ListSessions, ReadEvents("s", start=-1), ReadEvents("s", types="a/b")]:
+                with refused("invalid_input", f"{REFUSES}: {ascii(request)[:200]}"):
+                    await b.query(request)

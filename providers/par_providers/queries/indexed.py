@@ -1,0 +1,148 @@
+"""Queries over an index with this host's unflushed events on top, and taking deleted text out of it."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from par_host import AnyScope, ParError, SessionService, SessionStorageReader, StoredSession
+from par_providers.queries import tables
+from par_providers.queries.answers import View, answer
+from par_providers.queries.catching_up import CatchUp
+from par_providers.queries.index_file import IndexFile
+from par_providers.queries.reading import Found, Logs
+from par_providers.queries.requests import Request, Selection
+from par_providers.queries.summary import Summary
+from par_providers.queries.tables import Unusable
+
+logger = logging.getLogger("par_host.queries")
+NAME_LENGTH = 16
+PAUSE_SECONDS = 1.0
+"""How long deletions gather before the file is scrubbed of them, at least."""
+
+
+class Indexed:
+    def __init__(self, sessions: SessionService, storage: SessionStorageReader, folder: Path) -> None:
+        self._logs, path = Logs(sessions, storage), None
+        if storage.location is not None:
+            name = hashlib.sha256(storage.location.encode(errors="surrogatepass")).hexdigest()[:NAME_LENGTH]
+            path = folder / f"sessions-{name}.db"
+        self._index = IndexFile(path)
+        self._first = True
+        self._deleted: set[str] = set()
+        self._untidy, self._stopping = False, asyncio.Event()
+        self._tidying: asyncio.Task[None] | None = None
+
+    async def query(self, request: Request) -> Any:
+        with suppress(Unusable):  # and it has been discarded
+            return await answer(request, self._logs, self._view)
+        try:
+            return await answer(request, self._logs, self._view)
+        except Unusable as error:
+            raise ParError(
+                f"The session index cannot be built: {error}.",
+                category="external_failure",
+                code="storage_failure",
+                remedy='It needs a working disk and an SQLite with FTS5. Or set use = "scan".',
+            ) from error
+
+    def forget(self, id: str) -> None:
+        self._deleted.add(id)
+        self._tidy_soon()
+
+    async def erase(self, scope: str) -> None:
+        await _purge(self._index, (), scope)
+        if own := self._index.path:  # a store that was moved has left an index under its old name
+            pattern = f"sessions-{'[0-9a-f]' * NAME_LENGTH}.db*"
+            for path in {path.with_suffix(".db") for path in own.parent.glob(pattern)} - {own}:
+                other = IndexFile(path)
+                try:
+                    await _purge(other, (), scope)
+                finally:
+                    await other.close()
+
+    async def close(self) -> None:
+        self._stopping.set()
+        try:
+            if self._tidying:
+                await self._tidying
+        finally:
+            await self._index.close()
+
+    @asynccontextmanager
+    async def _view(self, scope: AnyScope) -> AsyncIterator[View]:
+        index, live = self._index, self._logs.live(scope)  # first, so that one which closes meanwhile is in either
+        async with index.held():
+            try:
+                await self._catch_up()
+                known = await index.run(tables.summaries, live) if live else {}
+                yield _Overlay(self._logs, index, live, {id: summary for id, (summary, _) in known.items()})
+            except Unusable as error:
+                logger.info("The session index is being rebuilt: %s", error)
+                await index.discard()
+                raise
+
+    async def _catch_up(self) -> None:
+        cursor = await self._index.run(tables.prepare)
+        if deleted := set(self._deleted):
+            await self._index.run(tables.drop, deleted)
+            self._deleted -= deleted
+            cursor = None
+        catch_up = CatchUp(self._logs, self._index)
+        await catch_up.run(cursor, damaged_too=self._first)  # mending a log need not change its revision
+        self._first = False
+        if catch_up.removed:
+            self._tidy_soon()
+
+    def _tidy_soon(self) -> None:
+        self._untidy = True
+        if self._tidying is None or self._tidying.done():
+            self._tidying = asyncio.create_task(self._tidy(), name="par-index")
+
+    async def _tidy(self) -> None:
+        pause = PAUSE_SECONDS
+        while self._untidy:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), pause)
+            deleted, self._deleted, self._untidy, began = self._deleted, set(), False, time.monotonic()
+            try:
+                await _purge(self._index, deleted, None)
+            except ParError as error:
+                logger.warning("Deleted sessions remain in the index: %s", error)
+            pause = max(PAUSE_SECONDS, 10 * (time.monotonic() - began))  # a scrub rewrites the whole file
+
+
+async def _purge(index: IndexFile, ids: Collection[str], scope: str | None) -> None:
+    if index.exists():
+        async with index.held():
+            try:
+                await index.run(tables.prepare)
+                await index.run(tables.drop, ids, scope)
+                await index.run(tables.scrub)
+            except (Unusable, ParError):  # as on a full disk
+                await index.discard()
+
+
+class _Overlay:
+    def __init__(self, logs: Logs, index: IndexFile, live: dict[str, StoredSession], known: dict[str, Summary]) -> None:
+        self._logs, self._index = logs, index
+        self._known = {id: summary for id, summary in known.items() if summary.is_of(live[id].header)}
+        self._ahead = {id: one for id, one in live.items() if id not in self._known or one.seq > known[id].events}
+
+    async def find(
+        self, selection: Selection, before: tuple[int, str] | None, limit: int | None, phrases: Sequence[str]
+    ) -> list[Found]:
+        indexed = await self._index.run(tables.find, selection, before, limit and limit + len(self._ahead), phrases)
+        found = [one for one in indexed if one.summary.id not in self._ahead]
+        for id, target in self._ahead.items():
+            one = Found(deepcopy(self._known.get(id)) or Summary.of(target.header))
+            if phrases and id in self._known:
+                one.hit = await self._index.run(tables.first_hit, id, phrases)
+            if await self._logs.finish(one, target, phrases) and one.summary.passes(selection, before):
+                found.append(one)
+        return found

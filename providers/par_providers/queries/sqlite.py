@@ -1,0 +1,47 @@
+"""`sqlite`: answers from an index. As a default, it loads and touches nothing until it is needed."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, Field
+
+from par_host import Context, SessionDeleted, plugin
+
+if TYPE_CHECKING:
+    from par_providers.queries.indexed import Indexed
+
+
+class Config(BaseModel):
+    path: Path = Field(default=Path(".par/index"), description="The folder of the index, on a local disk.")
+
+
+class SqliteQueries:
+    def __init__(self, ctx: Context, folder: Path) -> None:
+        self._ctx, self._folder = ctx, folder
+
+    async def query(self, request: Any) -> Any:
+        return await self._indexed.query(request)
+
+    @cached_property
+    def _indexed(self) -> "Indexed":
+        from par_providers.queries.indexed import Indexed
+
+        return Indexed(self._ctx.sessions, self._ctx.get("session_storage"), self._folder)
+
+
+@plugin(provides="session_query", requires=["events", "session_storage", "sessions"])
+async def sqlite(ctx: Context, config: Config) -> AsyncIterator[SqliteQueries]:
+    service = SqliteQueries(ctx, config.path)
+    ctx.events.subscribe(SessionDeleted, lambda event: service._indexed.forget(str(event.session_id)))
+
+    @ctx.hooks.add(priority=100)  # once the sessions are gone, so that no query can index them again
+    async def erase_scope(scope: str) -> None:
+        await service._indexed.erase(scope)
+
+    yield service
+    await asyncio.sleep(0)  # for the news of a last deletion
+    if "_indexed" in vars(service):
+        await service._indexed.close()

@@ -1,0 +1,200 @@
+"""The index's SQL. Every function blocks, and is given a connection that nobody else is using."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from sqlite3 import Connection
+from typing import Any
+
+from par_host import ALL_SCOPES, LOG_VERSION, StorageChanges
+from par_providers.queries.reading import Found, Texts
+from par_providers.queries.requests import Selection
+from par_providers.queries.summary import Summary
+from par_providers.support.terms import FTS5_TOKENIZER, fts5_query, snippet_of, terms_of, terms_version
+
+VERSION = 1
+"""Raise it when the tables or a summary's meaning change."""
+UNFINISHED = ""
+"""The revision of a session that is only partly indexed."""
+COMMON = 3000
+"""From this many matching texts on, it is quicker to try the newest sessions than to sort every match."""
+TRIES = 6
+"""How many sessions to try for each one that is wanted."""
+
+# A text's rowid is its session's key, then its seq in 32 bits. `residue` says that removed text may be in the file.
+_SCHEMA = f"""
+    CREATE TABLE state (version TEXT NOT NULL, cursor TEXT, residue INTEGER NOT NULL);
+    CREATE TABLE sessions (
+        key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, scope TEXT, kind TEXT, created_at INTEGER, status TEXT,
+        agent TEXT, parent TEXT, damaged INTEGER, revision TEXT, summary TEXT);
+    CREATE INDEX by_time ON sessions (created_at, id);
+    CREATE INDEX by_kind ON sessions (kind, created_at, id);
+    CREATE INDEX by_scope ON sessions (scope, created_at, id);
+    CREATE INDEX by_parent ON sessions (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX damaged ON sessions (key) WHERE damaged;
+    CREATE INDEX unfinished ON sessions (key) WHERE revision = '';
+    CREATE VIRTUAL TABLE texts USING fts5(terms, text UNINDEXED, columnsize = 0, tokenize = "{FTS5_TOKENIZER}");
+"""
+_PUT = """INSERT OR REPLACE INTO sessions VALUES ((SELECT key FROM sessions WHERE id = :id),
+    :id, :scope, :kind, :created_at, :status, :agent, :parent, :damage IS NOT NULL, :revision, :summary)"""
+_OWN_TEXTS = "texts.rowid BETWEEN sessions.key << 32 AND (sessions.key << 32) + 0xffffffff"
+_FIRST_HIT = f"(SELECT rowid FROM texts WHERE texts MATCH :query AND {_OWN_TEXTS} ORDER BY rowid LIMIT 1)"
+_HITS = "(SELECT rowid >> 32 AS key, min(rowid) AS hit FROM texts WHERE texts MATCH :query GROUP BY 1)"
+_NEWEST = "ORDER BY created_at DESC, id DESC"
+_IN_IDS = "IN (SELECT value FROM json_each(:ids))"
+
+
+class Unusable(Exception):
+    """The index is damaged, or of another version."""
+
+
+@dataclass
+class Batch:
+    """One transaction: sessions to remove, and then sessions to put, each with its revision and its new texts."""
+
+    removed: list[str] = field(default_factory=list)
+    put: dict[str, tuple[Summary, str, Texts]] = field(default_factory=dict)
+    cursor: str | None = None
+
+
+def prepare(db: Connection) -> str | None:
+    """Make or check the tables, and give the store's cursor."""
+    version = f"{VERSION}/{LOG_VERSION}/{terms_version()}"
+    if not db.execute("SELECT 1 FROM sqlite_master").fetchall():
+        db.executescript(f"BEGIN; {_SCHEMA} INSERT INTO state VALUES ('{version}', NULL, 0); COMMIT;")
+    [(found, cursor)] = db.execute("SELECT version, cursor FROM state")
+    if found != version:
+        raise Unusable(f"it has version {found}")
+    return None if cursor is None else str(cursor)
+
+
+def compare(db: Connection, changes: StorageChanges, damaged_too: bool) -> tuple[list[str], list[str]]:
+    """The sessions that are gone, and those to read."""
+    sql, ids = "SELECT id, revision FROM sessions", list(changes.revisions)
+    known = dict(
+        db.execute(sql) if changes.complete else db.execute(f"{sql} WHERE id {_IN_IDS}", {"ids": json.dumps(ids)})
+    )
+    gone = known.keys() - changes.revisions.keys()
+    stale = {id: None for id, revision in changes.revisions.items() if known.get(id) != revision}
+    for test in ("revision = ''", "damaged")[: 1 + damaged_too]:
+        stale.update(db.execute(f"SELECT id, NULL FROM sessions WHERE {test}").fetchall())
+    return list(gone), [id for id in stale if id not in gone]
+
+
+def summaries(db: Connection, ids: Collection[str]) -> dict[str, tuple[Summary, str]]:
+    """Each with its revision."""
+    rows = db.execute(f"SELECT id, summary, revision FROM sessions WHERE id {_IN_IDS}", {"ids": json.dumps(list(ids))})
+    return {id: (_summary(summary), revision) for id, summary, revision in rows.fetchall()}
+
+
+def write(db: Connection, batch: Batch) -> None:
+    with _transaction(db):
+        _remove(db, batch.removed)
+        for summary, revision, texts in batch.put.values():
+            row = {**vars(summary), "revision": revision, "summary": json.dumps(vars(summary), ensure_ascii=False)}
+            first = (db.execute(_PUT, row).lastrowid or 0) << 32
+            rows = ((first + seq, terms_of(text), text) for seq, text in texts)
+            db.executemany("INSERT INTO texts (rowid, terms, text) VALUES (?, ?, ?)", rows)
+        if batch.cursor is not None:
+            db.execute("UPDATE state SET cursor = ?", [batch.cursor])
+
+
+def drop(db: Connection, ids: Collection[str], scope: str | None = None) -> None:
+    """These sessions, and this scope's. Any that the store still has will be indexed again."""
+    with _transaction(db):
+        if _remove(db, [*ids, *(id for (id,) in db.execute("SELECT id FROM sessions WHERE scope = ?", [scope]))]):
+            db.execute("UPDATE state SET cursor = NULL")
+
+
+def scrub(db: Connection) -> None:
+    """FTS5 records a deletion by writing the terms again, and merging its segments does not always drop them."""
+    if db.execute("SELECT 1 FROM state WHERE residue").fetchall():
+        db.execute("INSERT INTO texts (texts) VALUES ('rebuild')")
+        db.execute("VACUUM")
+        db.execute("UPDATE state SET residue = 0")
+
+
+def find(
+    db: Connection, selection: Selection, before: tuple[int, str] | None, limit: int | None, phrases: Sequence[str]
+) -> list[Found]:
+    where, values = _where(selection, before)
+    values |= {"limit": limit or -1, "query": fts5_query(phrases)}
+    if not phrases:
+        rows = db.execute(f"SELECT summary FROM sessions WHERE {where} {_NEWEST} LIMIT :limit", values)
+        return [Found(_summary(summary)) for (summary,) in rows.fetchall()]
+    damaged = db.execute(f"SELECT key, NULL FROM sessions INDEXED BY damaged WHERE damaged AND {where}", values)
+    found = []
+    for key, hit in (dict(damaged) | _hits(db, where, values)).items():
+        [(summary,)] = db.execute("SELECT summary FROM sessions WHERE key = ?", [key])
+        found.append(Found(_summary(summary), _hit(db, hit, phrases)))
+    return found
+
+
+def first_hit(db: Connection, id: str, phrases: Sequence[str]) -> tuple[int, str] | None:
+    [(hit,)] = db.execute(f"SELECT {_FIRST_HIT} FROM sessions WHERE id = :id", {"id": id, "query": fts5_query(phrases)})
+    return _hit(db, hit, phrases)
+
+
+def _hits(db: Connection, where: str, values: dict[str, Any]) -> dict[int, int]:
+    """The rowid of the first match of each of the newest sessions that have one, by key."""
+    if db.execute(f"SELECT 1 FROM texts WHERE texts MATCH :query LIMIT 1 OFFSET {COMMON}", values).fetchall():
+        hits = {}
+        with closing(db.execute(f"SELECT key, {_FIRST_HIT} FROM sessions WHERE {where} {_NEWEST}", values)) as rows:
+            for tried, (key, hit) in enumerate(rows):
+                if hit is not None:
+                    hits[key] = hit
+                if len(hits) == values["limit"]:
+                    return hits
+                if tried >= TRIES * values["limit"] > 0:
+                    break
+            else:
+                return hits
+    sql = f"SELECT key, hit FROM {_HITS} CROSS JOIN sessions USING (key) WHERE {where} {_NEWEST} LIMIT :limit"
+    return dict(db.execute(sql, values))
+
+
+def _hit(db: Connection, rowid: int | None, phrases: Sequence[str]) -> tuple[int, str] | None:
+    if rowid is None:
+        return None
+    [(text,)] = db.execute("SELECT text FROM texts WHERE rowid = ?", [rowid])
+    return rowid & 0xFFFFFFFF, snippet_of(text, phrases)
+
+
+def _where(selection: Selection, before: tuple[int, str] | None) -> tuple[str, dict[str, Any]]:
+    values = {**vars(selection), "ids": None if selection.ids is None else json.dumps(selection.ids)}
+    values["scope"] = None if selection.scope is ALL_SCOPES else selection.scope
+    values["time"], values["id"] = before or (None, None)
+    few = selection.ids is not None or selection.parent is not None  # a plus leaves the narrower index to win
+    tests = {
+        "scope": f"{'+' * few}scope = :scope",
+        "kind": f"{'+' * (few or selection.scope is not ALL_SCOPES)}kind = :kind",
+        "ids": f"id {_IN_IDS}",
+        "status": "status = :status",
+        "agent": "agent = :agent",
+        "parent": "parent = :parent",
+        "created_from": "created_at >= :created_from",
+        "created_to": "created_at <= :created_to",
+        "time": "(created_at, id) < (:time, :id)",
+    }
+    return " AND ".join(test for name, test in tests.items() if values[name] is not None) or "1", values
+
+
+def _remove(db: Connection, ids: Sequence[str]) -> bool:
+    keys = db.execute(f"SELECT key FROM sessions WHERE id {_IN_IDS} ORDER BY key", {"ids": json.dumps(ids)}).fetchall()
+    if keys:
+        db.executemany("DELETE FROM texts WHERE rowid BETWEEN ? AND ?", [(k << 32, (k + 1 << 32) - 1) for (k,) in keys])
+        db.executemany("DELETE FROM sessions WHERE key = ?", keys)
+        db.execute("UPDATE state SET residue = 1")
+    return bool(keys)
+
+
+def _summary(stored: str) -> Summary:
+    return Summary(**json.loads(stored))
+
+
+@contextmanager
+def _transaction(db: Connection) -> Iterator[None]:
+    with db:
+        db.execute("BEGIN")
+        yield
