@@ -224,7 +224,7 @@ class Database:
         elif state.startswith(("42", "3F")):
             retryable, remedy = False, "Use PostgreSQL 13 or newer, and a `schema` that nothing else changes."
         elif not state.startswith(("40", "55")):
-            retryable, remedy = False, "The server's log may say more."
+            retryable, remedy = False, getattr(error, "hint", None) or "The server's log may say more."
         return ParError(
             f"The {self._format.name} at {self.location} {'is unavailable' if gone else 'failed'}: {cause}.",
             category="timeout" if late else "external_failure",

@@ -37,7 +37,16 @@ CREATE FUNCTION host_of(ticket text) RETURNS bigint LANGUAGE sql IMMUTABLE
 CREATE FUNCTION is_connected(host bigint) RETURNS boolean LANGUAGE sql
     AS $$ SELECT NOT pg_try_advisory_xact_lock_shared(host) $$;
 
+-- On a connection that hosts share, each would take the other for dead.
+CREATE FUNCTION expect_owner(host text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    IF coalesce(current_setting('par.host', true), '') != host THEN
+        RAISE 'a pooler shares its connections between hosts' USING HINT = 'Connect directly, or use session pooling.';
+    END IF;
+END $$;
+
 CREATE FUNCTION enrol(me bigint) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM expect_owner('');
+    PERFORM set_config('par.host', me::text, false);
     DELETE FROM hosts WHERE key IN (SELECT key FROM hosts WHERE NOT is_connected(key) FOR UPDATE SKIP LOCKED);
     DELETE FROM leases WHERE id IN (SELECT id FROM leases
         WHERE NOT EXISTS (SELECT FROM unnest(line) ticket WHERE is_connected(host_of(ticket))) FOR UPDATE SKIP LOCKED);
@@ -51,6 +60,7 @@ CREATE FUNCTION move_tickets(me bigint, life float8, ids text[], tickets text[],
 RETURNS SETOF text LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE ask record; was text[]; queue text[];
 BEGIN
+    PERFORM expect_owner(me::text);
     UPDATE hosts SET expires = clock_timestamp() + make_interval(secs => life)
         WHERE key = me AND expires < clock_timestamp() + make_interval(secs => life * 0.9);
     FOR ask IN SELECT * FROM unnest(ids, tickets, moves) AS asks (id, ticket, move) LOOP
