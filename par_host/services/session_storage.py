@@ -111,7 +111,7 @@ class SessionStorageWriter(Protocol):
         """
 
     async def delete(self, lease: Lease) -> None:
-        """Remove the session, if it exists, and leave none of its text in the store's files.
+        """Remove the session, if it exists, and leave none of its text in any file that the backend writes.
 
         The lease stays held. Raises `lease_lost`.
         """
