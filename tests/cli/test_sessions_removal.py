@@ -55,7 +55,7 @@ def test_erase_refuses_to_go_without_a_plugin():
     assert (par("erase", "user:ana", "--set", "plugins.absent={}").code, list(exports())) == (2, ["a", "b"])
 
 
-@pytest.mark.parametrize("words", ["sessions verify", "sessions delete a", "erase user:ana"])
+@pytest.mark.parametrize("words", ["sessions fork a", "sessions delete a", "erase user:ana"])
 def test_no_model_key_is_needed_and_no_retention_starts(words):
     Path("strict.toml").write_text(
         'services.sessions.retention_days = 1e-9\nproviders.openai.api_key = "${PAR_TEST_UNSET_KEY}"\n'

@@ -15,7 +15,7 @@ from par_plugins.support.terminal import count, note
 AT_ONCE = 32
 """Imports that run together share commits."""
 LARGE = 2**20
-"""An import holds its session in memory, so those with more characters than this take turns."""
+"""An import holds its session in memory, so while one has more characters than this, no other is read."""
 _OF_ONE_SESSION = (
     "session_corrupt",
     "session_exists",
@@ -61,7 +61,7 @@ def _store(host: Host) -> tuple[str, object]:
 class _Copy:
     def __init__(self, source: SessionService, target: SessionService, scope: AnyScope) -> None:
         self._source, self._target, self._scope = source, target, scope
-        self._large = asyncio.Lock()
+        self._reading = asyncio.Lock()
         self._total, self._events, self._told = 0, 0, 0.0
         self.tally = Counter(dict.fromkeys(("copied", "there already", "failed"), 0))
 
@@ -97,8 +97,9 @@ class _Copy:
 
     async def _copy(self, id: str) -> str:
         try:
-            async with AsyncExitStack() as held:
-                imported = await self._target.import_(self._lines(id, held))
+            async with AsyncExitStack() as turn:
+                await turn.enter_async_context(self._reading)
+                imported = await self._target.import_(self._lines(id, turn))
         except ParError as error:
             if error.code == "session_not_found":
                 return "deleted meanwhile"
@@ -109,10 +110,10 @@ class _Copy:
         self._events += imported.added
         return "copied" if imported.created or imported.added else "there already"
 
-    async def _lines(self, id: str, held: AsyncExitStack) -> AsyncIterator[str]:
+    async def _lines(self, id: str, turn: AsyncExitStack) -> AsyncIterator[str]:
         size = 0
         async for line in self._source.export(id, scope=self._scope):
-            if size <= LARGE < size + len(line):
-                await held.enter_async_context(self._large)
             size += len(line)
             yield line
+        if size <= LARGE:
+            await turn.aclose()  # the next is read while this one is written
