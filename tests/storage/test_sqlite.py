@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from par_host import ParError
+from par_host import ParError, SessionHeader
 from par_host.testing.storage.harness import batch, contents, create, listed, opened, opened_twice, refused, take
 from par_providers.support import sqlite as support
 
@@ -257,3 +257,23 @@ async def test_leases_take_no_descriptors_and_closing_returns_all():
     for call in (storage.stat("s"), storage.acquire("s", 0)):
         with refused("storage_failure", "The host has stopped.", naming="closed"):
             await call
+
+
+async def test_deleting_a_scope_leaves_none_of_its_names():
+    """With plain DELETE under secure_delete, or without rebuilding the indexes, four of these scopes leave copies."""
+    chance = random.Random(1)
+    headers = [
+        SessionHeader(f"{chance.getrandbits(32):x}{'-' * chance.choice([0, 20, 200])}<{n}>", f"user<{n}>")
+        for n in chance.choices(range(20), k=600)
+    ]
+    async with opened(SQLITE) as storage:
+        leases = await asyncio.gather(*(create(storage, header.id, header=header) for header in headers))
+        chance.shuffle(leases)
+        batches = [batch(lease.session_id, 0, "x", status="s" * chance.randrange(1, 40)) for lease in leases]
+        await asyncio.gather(*map(storage.append, leases, batches))
+        for n in range(19):
+            await asyncio.gather(*(storage.delete(lease) for lease in leases if lease.session_id.endswith(f"<{n}>")))
+            assert f"<{n}>".encode() not in stored_bytes()
+        kept = sorted(header.id for header in headers if header.scope == "user<19>")
+        assert await listed(storage) == await listed(storage, scope="user<19>") == kept
+    assert sql("PRAGMA integrity_check") == [("ok",)]

@@ -33,17 +33,20 @@ class Config(BaseModel):
 
 
 _VERSION_1 = (
-    # The epoch is drawn anew at each deletion. Within one, the keys of both tables only grow.
+    # The epoch is drawn anew at each deletion. Within one, the keys of sessions and events only grow.
     # Waste is how much text was erased since the file was last compacted.
     "CREATE TABLE store (epoch TEXT NOT NULL, waste INTEGER NOT NULL)",
     "INSERT INTO store VALUES (hex(randomblob(12)), 0)",
-    """CREATE TABLE sessions (
-        key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, scope TEXT NOT NULL, kind TEXT NOT NULL,
-        seq INTEGER NOT NULL, revision TEXT NOT NULL, updated_at INTEGER NOT NULL, status TEXT, wake_at INTEGER,
-        header TEXT NOT NULL)""",
-    "CREATE INDEX sessions_by_scope ON sessions (scope, id)",
-    "CREATE INDEX sessions_by_kind ON sessions (kind, id)",
-    "CREATE INDEX sessions_due ON sessions (wake_at) WHERE wake_at IS NOT NULL",
+    # SQLite moves rows when one grows or is deleted, and leaves copies behind that even secure_delete does not
+    # overwrite when their turn comes. So rows of sessions and events never change until they are blanked, and what
+    # does change is kept apart. Index entries move regardless, so the indexes that hold names are rebuilt.
+    "CREATE TABLE sessions (key INTEGER PRIMARY KEY, id TEXT, scope TEXT, kind TEXT, header TEXT)",
+    "CREATE UNIQUE INDEX sessions_by_id ON sessions (id) WHERE id IS NOT NULL",
+    "CREATE INDEX sessions_by_scope ON sessions (scope, id) WHERE id IS NOT NULL",
+    "CREATE INDEX sessions_by_kind ON sessions (kind, id) WHERE id IS NOT NULL",
+    """CREATE TABLE states (key INTEGER PRIMARY KEY,
+        seq INTEGER NOT NULL, revision TEXT NOT NULL, updated_at INTEGER NOT NULL, status TEXT, wake_at INTEGER)""",
+    "CREATE INDEX states_due ON states (wake_at) WHERE wake_at IS NOT NULL",
     # Not WITHOUT ROWID, where every record over 1 KB would take an overflow page.
     "CREATE TABLE events (key INTEGER PRIMARY KEY, session INTEGER, seq INTEGER, record TEXT)",
     "CREATE UNIQUE INDEX events_in_order ON events (session, seq) WHERE session IS NOT NULL",
@@ -51,19 +54,22 @@ _VERSION_1 = (
     """CREATE VIEW appends (id, start, records, revision, updated_at, status, wake_at, scope, kind, header)
         AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL WHERE 0""",
     """CREATE TRIGGER append INSTEAD OF INSERT ON appends BEGIN
-        INSERT INTO sessions (id, scope, kind, header, seq, revision, updated_at)
-            SELECT NEW.id, NEW.scope, NEW.kind, NEW.header, 0, '', 0 WHERE NEW.header IS NOT NULL;
-        SELECT RAISE(ABORT, 'not the tail') WHERE NEW.start IS NOT (SELECT seq FROM sessions WHERE id = NEW.id);
+        INSERT INTO sessions (id, scope, kind, header)
+            SELECT NEW.id, NEW.scope, NEW.kind, NEW.header WHERE NEW.header IS NOT NULL;
+        INSERT INTO states (key, seq, revision, updated_at)
+            SELECT last_insert_rowid(), 0, '', 0 WHERE NEW.header IS NOT NULL;
+        SELECT RAISE(ABORT, 'not the tail')
+            WHERE NEW.start IS NOT (SELECT seq FROM sessions JOIN states USING (key) WHERE id = NEW.id);
         INSERT INTO events (session, seq, record)
             SELECT (SELECT key FROM sessions WHERE id = NEW.id), NEW.start + key, value FROM json_each(NEW.records);
-        UPDATE sessions SET seq = seq + json_array_length(NEW.records), revision = NEW.revision,
-            updated_at = NEW.updated_at, status = NEW.status, wake_at = NEW.wake_at WHERE id = NEW.id;
+        UPDATE states SET seq = seq + json_array_length(NEW.records), revision = NEW.revision,
+            updated_at = NEW.updated_at, status = NEW.status, wake_at = NEW.wake_at
+            WHERE key = (SELECT key FROM sessions WHERE id = NEW.id);
     END""",
-    # Events are blanked, never deleted. Deleting rows makes SQLite move their neighbours to other pages, and leaves
-    # copies behind that even secure_delete does not overwrite when the neighbours' turn comes.
-    """CREATE TRIGGER erase AFTER DELETE ON sessions BEGIN
+    """CREATE TRIGGER erase AFTER UPDATE OF id ON sessions WHEN NEW.id IS NULL BEGIN
         UPDATE store SET epoch = hex(randomblob(12)),
-            waste = waste + (SELECT total(length(record)) FROM events WHERE session = OLD.key);
+            waste = waste + length(OLD.header) + (SELECT total(length(record)) FROM events WHERE session = OLD.key);
+        DELETE FROM states WHERE key = OLD.key;
         UPDATE events SET session = NULL, seq = NULL, record = NULL WHERE session = OLD.key;
     END""",
 )
@@ -71,18 +77,21 @@ _SCHEMA = Schema("session store", int.from_bytes(b"parS"), [_VERSION_1], damage_
 
 _FIELDS = ", ".join(f"json_extract(value, '$[{column}]')" for column in range(10))
 _APPEND = f"INSERT INTO appends SELECT {_FIELDS} FROM json_each(?)"
+_ERASE = """UPDATE sessions SET id = NULL, scope = NULL, kind = NULL, header = NULL
+    WHERE id IN (SELECT value FROM json_each(?))"""
+_LIVE = "sessions JOIN states USING (key)"
 # Stored text is fetched as bytes, so that damage to it is ours to report.
-_SESSIONS = "SELECT id, scope, kind, CAST(header AS BLOB), seq, revision, updated_at, status, wake_at FROM sessions"
-_READ = """SELECT seq, (SELECT CAST(group_concat(record, char(10)) AS BLOB) FROM (
+_SESSIONS = "SELECT id, scope, kind, CAST(header AS BLOB), seq, revision, updated_at, status, wake_at FROM"
+_READ = f"""SELECT seq, (SELECT CAST(group_concat(record, char(10)) AS BLOB) FROM (
         SELECT record FROM events WHERE session = sessions.key AND seq >= :start AND seq < :stop ORDER BY seq))
-    FROM sessions WHERE id = :id"""
-_CHANGES = """WITH now AS (SELECT epoch,
+    FROM {_LIVE} WHERE id = :id"""
+_CHANGES = f"""WITH now AS (SELECT epoch,
         (SELECT ifnull(max(key), 0) FROM sessions) AS session, (SELECT ifnull(max(key), 0) FROM events) AS event
         FROM store),
     answer AS (SELECT *, epoch != :epoch OR session < :session OR event < :event AS complete FROM now)
     SELECT epoch || ':' || session || ':' || event, complete, CASE WHEN complete
-        THEN (SELECT json_group_object(id, revision) FROM sessions)
-        ELSE (SELECT json_group_object(id, revision) FROM sessions WHERE key IN (
+        THEN (SELECT json_group_object(id, revision) FROM {_LIVE})
+        ELSE (SELECT json_group_object(id, revision) FROM {_LIVE} WHERE key IN (
             SELECT key FROM sessions WHERE key > :session UNION ALL SELECT session FROM events WHERE key > :event))
     END FROM answer"""
 _MOSTLY_WASTE = "SELECT 1 FROM store, pragma_page_count, pragma_page_size WHERE 2 * waste > page_count * page_size"
@@ -102,7 +111,7 @@ class SqliteStorage:
         return f"sqlite:{self._database.path}"
 
     async def stat(self, session_id: str) -> StoredSession | None:
-        for _, _, _, header, *state in await self._database.read(f"{_SESSIONS} WHERE id = ?", [session_id]):
+        for _, _, _, header, *state in await self._database.read(f"{_SESSIONS} {_LIVE} WHERE id = ?", [session_id]):
             if (parsed := _header(session_id, header)) is None:
                 raise session_corrupt(session_id, "its header cannot be read")
             return StoredSession(parsed, *state)
@@ -149,9 +158,9 @@ class SqliteStorage:
         }
         given = {test: value for test, value in filters.items() if value is not None}
         # Left to itself, SQLite would rather walk a whole kind in id order than sort the few that are due.
-        index = "" if due_by is None else "INDEXED BY sessions_due"
+        tables = _LIVE if due_by is None else "states INDEXED BY states_due CROSS JOIN sessions USING (key)"
         rows = await self._database.read(
-            f"{_SESSIONS} {index} WHERE {' AND '.join(given)} ORDER BY id LIMIT ?",
+            f"{_SESSIONS} {tables} WHERE {' AND '.join(given)} ORDER BY id LIMIT ?",
             [*given.values(), min(limit, _LARGEST)],
         )
         return [
@@ -207,7 +216,7 @@ class SqliteStorage:
 
     async def _check_tail(self, batch: RecordBatch) -> str:
         """Give the stored revision, or raise if the batch does not fit."""
-        rows = await self._database.read("SELECT seq, revision FROM sessions WHERE id = ?", [batch.header.id])
+        rows = await self._database.read(f"SELECT seq, revision FROM {_LIVE} WHERE id = ?", [batch.header.id])
         tail, revision = rows[0] if rows else (None, "")
         if conflict := tail_conflict(batch, tail):
             raise conflict from None
@@ -217,7 +226,8 @@ class SqliteStorage:
         await self._database.write(_APPEND, [_encode(rows)])
 
     async def _commit_deletions(self, ids: Sequence[str]) -> None:
-        await self._database.write("DELETE FROM sessions WHERE id IN (SELECT value FROM json_each(?))", [_encode(ids)])
+        await self._database.write(_ERASE, [_encode(ids)])
+        await self._database.write("REINDEX sessions")
         if await self._database.read(_MOSTLY_WASTE):
             with suppress(ParError):  # it only wins back space, and the next deletion tries again
                 await self._database.compact()
