@@ -1,0 +1,80 @@
+"""Promises 1 to 3: a short run of the crash campaign. Also that its checks can fail, and that the benchmarks run."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from par_host import Message, ToolCall
+
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+BROKEN = """
+import os, pickle
+from par_host import plugin
+from par_providers.storage.memory import MemoryStorage
+
+class Lazy(MemoryStorage):
+    '''Acknowledges every write, and saves with every tenth.'''
+    writes = 0
+
+    async def append(self, lease, batch):
+        revision = await super().append(lease, batch)
+        self.writes += 1
+        if self.writes % 10 == 0:
+            with open("draft", "wb") as file:
+                pickle.dump((self._sessions, self._records), file)
+            os.replace("draft", "saved")
+        return revision
+
+@plugin(provides="session_storage")
+def lazy(ctx):
+    store = Lazy()
+    if os.path.exists("saved"):
+        with open("saved", "rb") as file:
+            store._sessions, store._records = pickle.load(file)
+    return store
+"""
+
+
+def campaign(store, kills):
+    command = [sys.executable, BENCHMARKS / "crashes.py", "--store", store, "--kills", str(kills), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": os.getcwd()})
+    assert done.stdout, done.stderr
+    return done, json.loads(done.stdout)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("store", ["sqlite", "jsonl", "postgres"])
+def test_kills_at_random_moments_break_no_promise(store):
+    done, report = campaign(store, 15)
+    assert (done.returncode, report["faults"]) == (0, {}), done.stderr
+    assert report["totals"]["kills"] == 15 and report["totals"]["acknowledged turns"] > 15
+    assert report["phases"]["effect made, result not stored"] and report["totals"]["outcome_unknown results"]
+
+
+@pytest.mark.real
+def test_the_campaign_catches_a_store_that_acknowledges_before_it_writes():
+    Path("broken.py").write_text(BROKEN)
+    done, report = campaign("broken:lazy", 20)
+    assert done.returncode == 1
+    assert report["faults"].keys() >= {"acknowledged turn lost", "effect without a logged call", "tool run twice"}
+
+
+def test_the_campaigns_model_refuses_what_providers_refuse():
+    is_paired = runpy.run_path(str(BENCHMARKS / "crash_worker.py"))["is_paired"]
+    user, asks = Message("user"), Message("assistant", tool_calls=(ToolCall("t", id="a"), ToolCall("t", id="b")))
+    a, b = Message("tool", call_id="a"), Message("tool", call_id="b")
+    assert is_paired([user, asks, a, b, user])
+    for messages in ([asks, a], [asks, b, a], [asks, a, user, b], [asks, a, b, b], [user, a]):
+        assert not is_paired(messages)
+
+
+@pytest.mark.real
+def test_the_sessions_benchmark_runs():
+    done = subprocess.run([sys.executable, BENCHMARKS / "sessions.py", "--size", "200"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "a second" in done.stdout and "peaks at" in done.stdout
