@@ -1,6 +1,8 @@
 """The index and the scan give the same answer to every request, whatever happens to the store."""
 
 import random
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -52,7 +54,9 @@ async def pages(host, request):
     return found
 
 
-@pytest.mark.parametrize(("seed", "store"), [(1, "memory"), (2, "memory"), (3, "sqlite")])
+@pytest.mark.parametrize(
+    ("seed", "store"), [(1, "memory"), (2, "memory"), pytest.param(3, "sqlite", marks=pytest.mark.real)]
+)
 async def test_same_answers(seed, store, monkeypatch):
     if seed > 1:  # so that this little data takes the paths of a large store
         monkeypatch.setattr(tables, "COMMON", 2)
@@ -84,9 +88,6 @@ async def test_same_answers(seed, store, monkeypatch):
 
 
 def test_fts5_matches_as_python_does():
-    import sqlite3
-    from contextlib import closing
-
     rng = random.Random(1)
     alphabet = [*"ab c+#-_'\"*:1\x00 \u0301ßİ½™ǅ图书ｶﾞ한कि่ก👍\u200d"]
     texts = ["".join(rng.choices(alphabet, k=12)) for _ in range(150)]

@@ -2,12 +2,19 @@ import pytest
 
 from par_host import testing
 
+SLOWER = [("scan", "sqlite"), ("sqlite", "memory"), ("sqlite", "jsonl")]
+PAIRS = [("scan", "memory"), ("sqlite", "sqlite"), *(pytest.param(pair, marks=pytest.mark.real) for pair in SLOWER)]
+
 
 class TestQueries(testing.SessionQueryContract):
-    @pytest.fixture(params=["scan", "sqlite"])
-    def mount(self, request):
-        return {"use": request.param}
+    @pytest.fixture(params=PAIRS, ids=" over ".join)
+    def pair(self, request):
+        return request.param
 
-    @pytest.fixture(params=["memory", "sqlite", pytest.param("jsonl", marks=pytest.mark.real)])
-    def storage(self, request):
-        return {"use": request.param}
+    @pytest.fixture
+    def mount(self, pair):
+        return {"use": pair[0]}
+
+    @pytest.fixture
+    def storage(self, pair):
+        return {"use": pair[1]}

@@ -4,7 +4,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -32,7 +32,10 @@ async def found(host, text):
 
 
 def index_traces():
-    held = b"".join(path.read_bytes() for path in Path().rglob("sessions-*"))
+    held = b""
+    for path in INDEX.iterdir():
+        with suppress(FileNotFoundError):  # a journal comes and goes
+            held += path.read_bytes() if path.stat().st_size else b""
     return [trace for trace in TRACES if trace.encode() in held]
 
 
@@ -187,7 +190,7 @@ async def two_tenants(host):
     assert index_traces() == TRACES
 
 
-@pytest.mark.parametrize("store", ["sqlite", "jsonl"])
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("jsonl", marks=pytest.mark.real)])
 async def test_erase_leaves_no_trace(store):
     tree = {"services": {"session_storage": {"use": store}}}
     async with Host.from_dict(tree) as host, Host.from_dict(tree) as other:
@@ -226,8 +229,8 @@ async def test_deleted_sessions_leave_the_index_unasked(pause, monkeypatch):
         for number in range(3):
             await host.sessions.delete(f"private-id{number}", scope="tenant-q")
         async with asyncio.timeout(20):
-            while pause < 1 and await files_holding("iraff"):
-                pass
+            while pause < 1 and index_traces():
+                await asyncio.sleep(0.01)
     assert index_traces() == []
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from sqlite3 import Connection
 from typing import Any
@@ -17,9 +17,9 @@ VERSION = 1
 """Raise it when the tables or a summary's meaning change."""
 UNFINISHED = ""
 """The revision of a session that is only partly indexed."""
-COMMON = 3000
+COMMON = 1500
 """From this many matching texts on, it is quicker to try the newest sessions than to sort every match."""
-TRIES = 6
+TRIES = 8
 """How many sessions to try for each one that is wanted."""
 
 # A text's rowid is its session's key, then its seq in 32 bits. `residue` says that removed text may be in the file.
@@ -40,7 +40,7 @@ _PUT = """INSERT OR REPLACE INTO sessions VALUES ((SELECT key FROM sessions WHER
     :id, :scope, :kind, :created_at, :status, :agent, :parent, :damage IS NOT NULL, :revision, :summary)"""
 _OWN_TEXTS = "texts.rowid BETWEEN sessions.key << 32 AND (sessions.key << 32) + 0xffffffff"
 _FIRST_HIT = f"(SELECT rowid FROM texts WHERE texts MATCH :query AND {_OWN_TEXTS} ORDER BY rowid LIMIT 1)"
-_HITS = "(SELECT rowid >> 32 AS key, min(rowid) AS hit FROM texts WHERE texts MATCH :query GROUP BY 1)"
+_HITS = "SELECT rowid >> 32 AS key, min(rowid) AS hit FROM texts WHERE texts MATCH :query"
 _NEWEST = "ORDER BY created_at DESC, id DESC"
 _IN_IDS = "IN (SELECT value FROM json_each(:ids))"
 
@@ -119,7 +119,7 @@ def find(
     db: Connection, selection: Selection, before: tuple[int, str] | None, limit: int | None, phrases: Sequence[str]
 ) -> list[Found]:
     where, values = _where(selection, before)
-    values |= {"limit": limit or -1, "query": fts5_query(phrases)}
+    values |= {"limit": limit or 2**40, "query": fts5_query(phrases)}
     if not phrases:
         rows = db.execute(f"SELECT summary FROM sessions WHERE {where} {_NEWEST} LIMIT :limit", values)
         return [Found(_summary(summary)) for (summary,) in rows.fetchall()]
@@ -138,20 +138,18 @@ def first_hit(db: Connection, id: str, phrases: Sequence[str]) -> tuple[int, str
 
 def _hits(db: Connection, where: str, values: dict[str, Any]) -> dict[int, int]:
     """The rowid of the first match of each of the newest sessions that have one, by key."""
+    limit = values["limit"]
     if db.execute(f"SELECT 1 FROM texts WHERE texts MATCH :query LIMIT 1 OFFSET {COMMON}", values).fetchall():
-        hits = {}
-        with closing(db.execute(f"SELECT key, {_FIRST_HIT} FROM sessions WHERE {where} {_NEWEST}", values)) as rows:
-            for tried, (key, hit) in enumerate(rows):
-                if hit is not None:
-                    hits[key] = hit
-                if len(hits) == values["limit"]:
-                    return hits
-                if tried >= TRIES * values["limit"] > 0:
-                    break
-            else:
-                return hits
-    sql = f"SELECT key, hit FROM {_HITS} CROSS JOIN sessions USING (key) WHERE {where} {_NEWEST} LIMIT :limit"
-    return dict(db.execute(sql, values))
+        rows = db.execute(f"SELECT key FROM sessions WHERE {where} {_NEWEST} LIMIT {TRIES} * :limit", values)
+        if not (keys := [key for (key,) in rows]):
+            return {}
+        # Keys mostly follow creation, so their span spares most of the matches.
+        among = f"rowid BETWEEN {min(keys) << 32} AND {(max(keys) + 1 << 32) - 1} AND rowid >> 32 {_IN_IDS}"
+        first = dict(db.execute(f"{_HITS} AND {among} GROUP BY 1", {**values, "ids": json.dumps(keys)}))
+        if len(first) >= limit or len(keys) < TRIES * limit:
+            return {key: first[key] for key in [key for key in keys if key in first][:limit]}
+    joined = f"({_HITS} GROUP BY 1) CROSS JOIN sessions USING (key)"
+    return dict(db.execute(f"SELECT key, hit FROM {joined} WHERE {where} {_NEWEST} LIMIT :limit", values))
 
 
 def _hit(db: Connection, rowid: int | None, phrases: Sequence[str]) -> tuple[int, str] | None:
