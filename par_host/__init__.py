@@ -49,6 +49,7 @@ from par_host.services.session_query import (
     TraceLineage,
 )
 from par_host.services.session_storage import (
+    UNKNOWN_SCOPE,
     Lease,
     RecordBatch,
     SessionStorage,
@@ -84,6 +85,7 @@ __all__ = [
     "DEFAULT_SCOPE",
     "LOG_VERSION",
     "PLUGIN_API",
+    "UNKNOWN_SCOPE",
     "Agent",
     "AgentService",
     "AnyScope",

@@ -11,6 +11,9 @@ from typing import Protocol
 
 from par_host.services.sessions import ALL_SCOPES, AnyScope, SessionHeader
 
+UNKNOWN_SCOPE = "(unknown)"
+"""The scope under which a listing shows a session whose header is too damaged to tell."""
+
 
 @dataclass(frozen=True, slots=True)
 class StoredSession:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Protocol
 
 from par_host import (
@@ -76,21 +77,29 @@ async def _totals(request: SumSessions, view: View) -> Totals:
 async def _lineage(request: TraceLineage, view: View) -> Lineage:
     seen: set[str] = set()  # imports can make a cycle
 
-    async def unseen(**filters: Any) -> list[Summary]:
+    async def unseen(related: Callable[[Summary], bool], **filters: Any) -> list[Summary]:
         found = await view.find(SumSessions(scope=request.scope, kind=None, **filters), None, None, ())
-        summaries = sorted((one.summary for one in found if one.summary.id not in seen), key=lambda one: one.position)
+        summaries = sorted(
+            (one.summary for one in found if one.summary.id not in seen and related(one.summary)),
+            key=lambda one: one.position,
+        )
         seen.update(summary.id for summary in summaries)
         return summaries
 
-    if not (line := await unseen(ids=[request.session_id])):
+    if not (line := await unseen(bool, ids=[request.session_id])):
         raise _not_found(request.session_id)
-    while line[-1].parent and (above := await unseen(ids=[line[-1].parent])):
+    while line[-1].parent and (above := await unseen(partial(_descends, line[-1]), ids=[line[-1].parent])):
         line += above
     missing = None if line[-1].parent in seen else line[-1].parent
     family = line[:1]
     for member in family:
-        family += await unseen(parent=member.id)
+        family += await unseen(partial(_descends, parent=member), parent=member.id)
     return Lineage(line[0].info(), [one.info() for one in line[1:]], [one.info() for one in family[1:]], missing)
+
+
+def _descends(child: Summary, parent: Summary) -> bool:
+    """A deleted parent's id may since have gone to a stranger."""
+    return child.scope == parent.scope and child.created_at >= parent.created_at
 
 
 async def _events(request: ReadEvents, logs: Logs) -> Page[SessionEvent]:

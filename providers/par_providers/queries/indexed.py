@@ -58,13 +58,7 @@ class Indexed:
     async def erase(self, scope: str) -> None:
         await _purge(self._index, (), scope)
         if own := self._index.path:  # a store that was moved has left an index under its old name
-            pattern = f"sessions-{'[0-9a-f]' * NAME_LENGTH}.db*"
-            for path in {path.with_suffix(".db") for path in own.parent.glob(pattern)} - {own}:
-                other = IndexFile(path)
-                try:
-                    await _purge(other, (), scope)
-                finally:
-                    await other.close()
+            await erase_from_folder(own.parent, scope, but=own)
 
     async def close(self) -> None:
         self._stopping.set()
@@ -115,6 +109,15 @@ class Indexed:
             except ParError as error:
                 logger.warning("Deleted sessions remain in the index: %s", error)
             pause = max(PAUSE_SECONDS, 10 * (time.monotonic() - began))  # a scrub rewrites the whole file
+
+
+async def erase_from_folder(folder: Path, scope: str, but: Path | None = None) -> None:
+    for path in {path.with_suffix(".db") for path in folder.glob(f"sessions-{'[0-9a-f]' * NAME_LENGTH}.db*")} - {but}:
+        index = IndexFile(path)
+        try:
+            await _purge(index, (), scope)
+        finally:
+            await index.close()
 
 
 async def _purge(index: IndexFile, ids: Collection[str], scope: str | None) -> None:

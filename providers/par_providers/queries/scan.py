@@ -56,4 +56,11 @@ class _Listing:
 
 @plugin(provides="session_query", requires=["sessions", "session_storage"])
 def scan(ctx: Context) -> Scan:
+    @ctx.hooks.add(priority=100)
+    async def erase_scope(scope: str) -> None:
+        """From an index that `sqlite` left in its default folder."""
+        from par_providers.queries.indexed import erase_from_folder
+
+        await erase_from_folder(ctx.root / ".par" / "index", scope)
+
     return Scan(Logs(ctx.sessions, ctx.get("session_storage")))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
 
-from par_host import ALL_SCOPES, AnyScope, ParError, SessionStorage, StoredSession, now_ms
+from par_host import ALL_SCOPES, UNKNOWN_SCOPE, AnyScope, ParError, SessionStorage, StoredSession, now_ms
 from par_providers.sessions.admission import in_scope
 from par_providers.sessions.leases import Leases
 from par_providers.sessions.reading import all_stored
@@ -50,6 +50,12 @@ class Removal:
             message = f"{len(failures)} session(s) of {scope!r} remain. {first.message}"
             raise ParError(
                 message, category=first.category, code=first.code, retryable=first.retryable, remedy=first.remedy
+            )
+        if unknown := [repr(stored.header.id) for stored in await self._storage.list(scope=UNKNOWN_SCOPE, limit=10)]:
+            raise ParError(
+                f"Damage hides whose these sessions are: {', '.join(unknown)}.",
+                code="session_corrupt",
+                remedy="Delete them by id, or export their salvage and import it into its scope.",
             )
 
     async def retain(self, days: float) -> None:

@@ -27,7 +27,7 @@ _WRITABLE = "Set `path` to a file in a folder where this user may write."
 _REMEDIES = {
     "SQLITE_BUSY": "Another program keeps it locked. End that program's transaction, then try again.",
     "SQLITE_CANTOPEN": _WRITABLE,
-    "SQLITE_CORRUPT": "Restore it from a backup.",
+    "SQLITE_CORRUPT": "Restore it from a backup, or move what is readable to a new file (`par sessions copy`).",
     "SQLITE_FULL": "Free some space on its disk, then try again.",
     "SQLITE_IOERR": "Check that its disk works and has space, then try again.",
     "SQLITE_NOTADB": "Set `path` to another file, or restore this one from a backup.",

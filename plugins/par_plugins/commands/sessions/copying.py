@@ -54,7 +54,9 @@ def _store(host: Host) -> tuple[str, object]:
         if mount.provides == "session_storage":
             config = dict(mount.config or {})
             paths = [os.path.normcase(os.path.realpath(value)) for value in config.values() if isinstance(value, Path)]
-            return mount.use, paths or config.get("dsn") or config
+            return mount.use, paths or [
+                value for key, value in config.items() if key.startswith(("dsn", "schema"))
+            ] or config
     return "", host
 
 

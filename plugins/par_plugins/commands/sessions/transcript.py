@@ -109,7 +109,14 @@ def _refuse_damage(info: SessionInfo) -> None:
 async def _events(host: Host, info: SessionInfo) -> AsyncIterator[SessionEvent]:
     """Of a damaged session, those before the damage."""
     for start in range(0, info.events, _PAGE):
-        for event in await host.sessions.read(info.id, start, min(start + _PAGE, info.events), scope=ALL_SCOPES):
+        stop = min(start + _PAGE, info.events)
+        try:
+            events = await host.sessions.read(info.id, start, stop, scope=ALL_SCOPES)
+        except ParError:  # damage that came after the index was made
+            for seq in range(start, stop):
+                yield (await host.sessions.read(info.id, seq, seq + 1, scope=ALL_SCOPES))[0]
+            raise
+        for event in events:
             yield event
 
 

@@ -67,8 +67,8 @@ class JsonlStorage:
         check_counts(limit=limit)
         matches = (
             stored
-            for stored, scope_is_known in self._listing.sessions(after or "")
-            if (scope is ALL_SCOPES or (scope_is_known and scope == stored.header.scope))
+            for stored in self._listing.sessions(after or "")
+            if scope in (ALL_SCOPES, stored.header.scope)
             and kind in (None, stored.header.kind)
             and status in (None, stored.status)
             and (due_by is None or (stored.wake_at is not None and stored.wake_at <= due_by))
@@ -77,7 +77,7 @@ class JsonlStorage:
 
     async def changes(self, cursor: str | None) -> StorageChanges:
         def compare() -> StorageChanges:
-            revisions = {stored.header.id: stored.revision for stored, _ in self._listing.sessions()}
+            revisions = {stored.header.id: stored.revision for stored in self._listing.sessions()}
             digest = blake2b(repr((self.location, revisions)).encode(), digest_size=16).hexdigest()
             return StorageChanges(digest, {} if digest == cursor else revisions, complete=digest != cursor)
 

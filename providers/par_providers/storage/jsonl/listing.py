@@ -20,7 +20,7 @@ SETTLED_SECONDS = 2.0
 class _Known(NamedTuple):
     stamp: tuple[int, ...]
     session_id: str
-    description: tuple[StoredSession, bool]
+    description: StoredSession
 
 
 class Listing:
@@ -28,8 +28,8 @@ class Listing:
         self._prefix = os.path.join(folder, "")
         self._known: dict[str, _Known] = {}
 
-    def sessions(self, after: str = "") -> Iterator[tuple[StoredSession, bool]]:
-        """In order of id, each with whether its scope is known. A file is looked at only when its turn comes."""
+    def sessions(self, after: str = "") -> Iterator[StoredSession]:
+        """In order of id. A file is looked at only when its turn comes."""
         try:
             with os.scandir(self._prefix) as entries:
                 files = [entry.name for entry in entries if entry.name.endswith(names.SUFFIX) and entry.is_file()]
@@ -53,7 +53,7 @@ class Listing:
             return names.id_of(name, Path(self._prefix + names.spare_name(name)).read_bytes().decode(errors="replace"))
         return None
 
-    def _describe(self, session_id: str, name: str) -> tuple[StoredSession, bool] | None:
+    def _describe(self, session_id: str, name: str) -> StoredSession | None:
         now, found = time.time(), os.stat(self._prefix + name)
         stamp = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
         if (known := self._known.get(name)) and known.stamp == stamp:

@@ -7,14 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from par_host import ParError, SessionHeader, StoredSession
+from par_host import UNKNOWN_SCOPE, ParError, SessionHeader, StoredSession
 from par_providers.storage.jsonl import lines
 from par_providers.storage.jsonl.lines import HEADER, Commit
 
 T = TypeVar("T")
 BINARY = getattr(os, "O_BINARY", 0)
-UNKNOWN = "(unknown)"
-"""The scope and kind that a listing gives for a header that cannot be read."""
 _BLOCK = 8192
 _NEAR = 8 * _BLOCK
 
@@ -45,23 +43,21 @@ class LogFile:
             raise self._damage(tail.damaged_at, "its last batch cannot be read")
         return StoredSession(header, tail.seq, *tail.commit), tail
 
-    def describe(self) -> tuple[StoredSession, bool]:
-        """As much as can be known of any file, and whether that includes its scope."""
+    def describe(self) -> StoredSession:
+        """As much as can be known of any file, which may not include its scope."""
         with suppress(ParError):
-            return self.stat()[0], True
-        header, seq, commit = None, 0, None
+            return self.stat()[0]
+        header, seq, commit = self.claimed_header(), 0, None
         try:
             self._check_format()
         except ParError:
-            header = self.claimed_header()
+            pass
         else:
-            with suppress(ParError):
-                header = self._header()
             tail = self._tail()
             seq, commit = tail.seq, tail.commit
-        shown = replace(header, id=self._id) if header else SessionHeader(self._id, UNKNOWN, UNKNOWN, created_at=0)
+        shown = replace(header, id=self._id) if header else SessionHeader(self._id, UNKNOWN_SCOPE, created_at=0)
         commit = commit or Commit("", 0, None, None)
-        return StoredSession(shown, seq, f"unreadable-{self._size}-{commit.revision}", *commit[1:]), bool(header)
+        return StoredSession(shown, seq, f"unreadable-{self._size}-{commit.revision}", *commit[1:])
 
     def claimed_header(self) -> SessionHeader | None:
         """Unchecked. Every later format keeps `header` in its first line, so that its sessions can be listed."""
