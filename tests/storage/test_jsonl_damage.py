@@ -149,8 +149,9 @@ async def test_a_damaged_header_is_listed_but_for_no_tenant(storage, name):
         await storage.stat(name)
     _, placeholder = await storage.list()
     assert (placeholder.header.id, placeholder.seq) == (name, 1)
-    for scope in ("ana", "ben", "default", placeholder.header.scope):
+    for scope in ("ana", "ben", "default"):
         assert name not in await listed(storage, scope=scope)
+        assert await listed(storage, scope="(unknown)") == [name], "so that an erase can name it"
     assert await storage.read(name, 0, 9) == ["a"]
     await storage.delete(lease)
     assert [path for path in FILE.parent.rglob("*") if path.is_file() and path.stat().st_size] == [FILE]

@@ -66,4 +66,6 @@ async def _each(lines: Iterable[str] | AsyncIterable[str]) -> AsyncIterator[str]
 
 
 def _invalid(message: str) -> ParError:
-    return ParError(message, code="invalid_export", remedy="Export the session again, as JSONL. Nothing of it was imported.")
+    return ParError(
+        message, code="invalid_export", remedy="Export the session again, as JSONL. Nothing of it was imported."
+    )
