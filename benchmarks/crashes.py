@@ -56,7 +56,7 @@ class Campaign:
                 )
 
     def _warm_up(self) -> None:
-        """Do every import here, once, so that a forked worker is at work within milliseconds."""
+        """Do every import here, once, so that no forked worker has to."""
         with open(os.devnull, "wb") as nobody:
             worker = Worker(nobody.fileno(), "first", 0)
             asyncio.run(worker.run(self._storage, {"warm-up": None}, turns=5))
