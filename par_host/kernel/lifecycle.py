@@ -73,7 +73,7 @@ class Lifecycle:
             self.hooks.check_pending()
             for ctx, _, _ in self._started:
                 for callback in ctx._ready:
-                    await _run(callback, f"{ctx} failed in on_ready.", "plugin_start_failed")
+                    await _run(callback, ctx, "failed in on_ready", "plugin_start_failed")
             self._up.set_result(None)
             await self._closing.wait()
         except (Exception, asyncio.CancelledError) as error:
@@ -105,7 +105,7 @@ class Lifecycle:
         """Enter and leave a plugin in one task, as cancel scopes demand. In its own, so that they reach no other."""
         teardown = AsyncExitStack()
         try:
-            await _run(partial(self._enter, mount, ctx, teardown), f"{ctx} failed to start.", "plugin_start_failed")
+            await _run(partial(self._enter, mount, ctx, teardown), ctx, "failed to start", "plugin_start_failed")
             up.set_result(None)
         except Exception as error:
             if not up.done():
@@ -136,13 +136,13 @@ class Lifecycle:
             slow = "Still waiting for %s to stop. If it awaits the work that called close(), that wait never ends."
             warning = asyncio.get_running_loop().call_later(SLOW_STOP, logger.warning, slow, ctx)
             try:
-                await _run(callbacks.pop(), f"{ctx} failed to stop.", "plugin_stop_failed")
+                await _run(callbacks.pop(), ctx, "failed to stop", "plugin_stop_failed")
             except ParError as failure:
                 self._failures.append(failure)
             warning.cancel()
 
 
-async def _run(callback: Callable[[], Any], what: str, code: str) -> None:
+async def _run(callback: Callable[[], Any], ctx: Context, what: str, code: str) -> None:
     """Run a plugin's code. Even a CancelledError is its failure, such as from awaiting a task that it cancelled."""
     try:
         if inspect.isawaitable(result := callback()):
@@ -151,7 +151,9 @@ async def _run(callback: Callable[[], Any], what: str, code: str) -> None:
         raise
     except BaseException as error:
         cause = ParError.wrap(error, "It", code=code)
-        failure = ParError(f"{what} {cause.message}", category=cause.category, code=cause.code, details=cause.details)
+        failure = ParError(
+            f"{ctx} {what}. {cause.message}", category=cause.category, code=cause.code, details=cause.details
+        )
         failure.remedy, failure.retryable = cause.remedy or "Mend the plugin or its settings.", cause.retryable
         raise failure from error
 

@@ -1,12 +1,13 @@
 """Events to records and back. An append decodes what it encoded, so what it accepts, a load accepts."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from par_host import LOG_VERSION, ParError, Replace, SessionEvent, SurfaceIntent
 from par_providers.sessions.payloads import MESSAGES, PAYLOADS, RESERVED, validator
@@ -33,11 +34,14 @@ def encode(seq: int, event_type: str, time: int, data: Mapping[str, Any], intent
     if intent is not None:
         envelope["surface"] = [intent.start, intent.end] if isinstance(intent, Replace) else intent
     try:
-        record = _dumps(_plain(envelope, 0))
-    except ValueError as error:
+        envelope["data"] = _plain(data, 1)
+        try:
+            encoded = to_json(envelope)
+        except ValueError:  # only the slower encoder takes half of a surrogate pair
+            encoded = well_formed(_dumps(envelope)).encode()
+    except (ValueError, TypeError) as error:
         raise Invalid(f"it is not JSON ({error})") from None
-    record = well_formed(record)
-    size = len(record) if record.isascii() else len(record.encode())
+    record, size = encoded.decode(), len(encoded)
     if size > MAX_RECORD_BYTES:
         raise ParError(
             f"This {event_type} event has {size:,} bytes, over the limit of {MAX_RECORD_BYTES // 2**20} MB.",
@@ -54,7 +58,11 @@ def well_formed(text: str) -> str:
 
 def _plain(value: Any, depth: int) -> Any:
     """Refuse what `json` would change in silence or could not read back."""
-    if value is None or isinstance(value, (str, int, float)):
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"it holds {value}")
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"it has a cycle, or over {MAX_DEPTH} levels")

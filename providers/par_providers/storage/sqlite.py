@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
+from pydantic_core import to_json
 
 from par_host import (
     ALL_SCOPES,
@@ -96,7 +97,6 @@ _CHANGES = f"""WITH now AS (SELECT epoch,
     END FROM answer"""
 _MOSTLY_WASTE = "SELECT 1 FROM store, pragma_page_count, pragma_page_size WHERE 2 * waste > page_count * page_size"
 _LARGEST = 2**63 - 1
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 class SqliteStorage:
@@ -223,10 +223,10 @@ class SqliteStorage:
         return str(revision)
 
     async def _commit_appends(self, rows: Sequence[Sequence[Any]]) -> None:
-        await self._database.write(_APPEND, [_encode(rows)])
+        await self._database.write(_APPEND, [to_json(rows).decode()])
 
     async def _commit_deletions(self, ids: Sequence[str]) -> None:
-        await self._database.write(_ERASE, [_encode(ids)])
+        await self._database.write(_ERASE, [to_json(ids).decode()])
         await self._database.write("REINDEX sessions")
         if await self._database.read(_MOSTLY_WASTE):
             with suppress(ParError):  # it only wins back space, and the next deletion tries again

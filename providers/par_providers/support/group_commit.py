@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Generic, TypeVar
 
 from par_host import ParError
 
 T = TypeVar("T")
+GROUP = 100
+"""The most items in a commit. With more writers than that, some work while the others wait for the disk."""
 
 
 class GroupCommit(Generic[T]):
@@ -51,8 +54,8 @@ class GroupCommit(Generic[T]):
             self._writer.add_done_callback(self._advance)
 
     async def _write_queued(self) -> None:
-        queued, self._queued = self._queued, {}
-        self._running = {outcome: item for outcome, item in queued.items() if not outcome.done()}
+        taken = [(outcome, self._queued.pop(outcome)) for outcome in list(islice(self._queued, GROUP))]
+        self._running = {outcome: item for outcome, item in taken if not outcome.done()}
         if self._running:
             await self._write(self._running)
 
