@@ -1,6 +1,7 @@
 """par-host: the one import for applications and plugin authors."""
 
 from par_host import capabilities
+from par_host.deprecation import deprecated
 from par_host.errors import CompositionError, Fault, ParError
 from par_host.invocation import Invocation, printable
 from par_host.kernel.context import Context
@@ -11,6 +12,7 @@ from par_host.kernel.mounts import Mount
 from par_host.kernel.plugin import PLUGIN_API, Plugin, plugin
 from par_host.services.agents import Agent, AgentService, Run, RunArguments, RunResult, Step, Turn
 from par_host.services.events import (
+    DeprecatedUsed,
     Event,
     EventService,
     ModelFailed,
@@ -93,6 +95,7 @@ __all__ = [
     "CompositionError",
     "Context",
     "Damage",
+    "DeprecatedUsed",
     "Event",
     "EventService",
     "Fault",
@@ -168,6 +171,7 @@ __all__ = [
     "Usage",
     "capabilities",
     "check_name",
+    "deprecated",
     "installed_plugins",
     "new_id",
     "now_ms",

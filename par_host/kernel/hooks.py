@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 import pluggy
 
+from par_host.deprecation import Watcher
 from par_host.errors import ParError
 from par_host.services.hooks import HOOKS
 
@@ -29,7 +30,8 @@ class _Link(NamedTuple):
 class HookRegistry:
     """Every hook of one host."""
 
-    def __init__(self) -> None:
+    def __init__(self, deprecations: Watcher) -> None:
+        self._deprecations = deprecations
         self._manager = pluggy.PluginManager("par_host")
         self._owners: dict[object, tuple[int, int, Context]] = {}
         self._chains: dict[str, list[_Link]] = {}
@@ -48,7 +50,7 @@ class HookRegistry:
     def add(self, function: Callable[..., Any], priority: int, owner: "Context") -> None:
         holder = _holding(function, _implement)
         if self._all_defined:
-            self._caller(holder.__name__)
+            self._deprecations.check_hook(self._caller(holder.__name__).spec.function.__wrapped__, owner)
         self._owners[holder] = (priority, owner._mounts.index(owner._mount), owner)
         try:
             self._manager.register(holder, f"{owner.name}@{id(holder)}")
@@ -64,7 +66,10 @@ class HookRegistry:
         self._all_defined = True
         for name, caller in vars(self._manager.hook).items():
             for hook in caller.get_hookimpls():
-                self._caller(name, f"It was added by {self._owners[hook.plugin][2]}.")
+                owner = self._owners[hook.plugin][2]
+                if not caller.has_spec():
+                    self._caller(name, f"It was added by {owner}.")
+                self._deprecations.check_hook(caller.spec.function.__wrapped__, owner)
 
     def _caller(self, name: str, remedy: str = "A plugin defines a new one with ctx.hooks.define.") -> Any:
         defined = {other: caller for other, caller in vars(self._manager.hook).items() if caller.has_spec()}

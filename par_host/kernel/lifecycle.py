@@ -12,6 +12,7 @@ from typing import Any
 
 from dependency_injector import providers as di  # not `containers`, which imports web frameworks
 
+from par_host.deprecation import Watcher
 from par_host.errors import ParError
 from par_host.kernel.context import Context
 from par_host.kernel.hooks import HookRegistry
@@ -32,13 +33,15 @@ class Lifecycle:
     def __init__(self, mounts: list[Mount], order: list[Mount], root: Path) -> None:
         self.services: dict[str, Any] = {}  # those that are up
         self._slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
-        self.hooks = HookRegistry()
+        self._deprecations = Watcher()
+        self.hooks = HookRegistry(self._deprecations)
         self._context = di.Factory(Context, mounts=mounts, root=root, hooks=self.hooks)
         self._started: list[tuple[Context, asyncio.Event, asyncio.Task[None]]] = []
         self._failures: list[ParError] = []
         self._up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
         self.task = asyncio.create_task(self._live(order), name="par-host")
+        self.task.add_done_callback(lambda _: self._deprecations.close())
 
     async def wait_started(self) -> None:
         try:
@@ -71,6 +74,7 @@ class Lifecycle:
             for mount in order:
                 await self._start(mount)
             self.hooks.check_pending()
+            self._deprecations.publish_to(self.services.get("events"))
             for ctx, _, _ in self._started:
                 for callback in ctx._ready:
                     await _run(callback, ctx, "failed in on_ready", "plugin_start_failed")
@@ -120,6 +124,8 @@ class Lifecycle:
 
     async def _enter(self, mount: Mount, ctx: Context, teardown: AsyncExitStack) -> None:
         assert mount.plugin
+        self._deprecations.check_config(mount.config, mount.key)
+        self._deprecations.check_config(mount.entries, (mount.provides or "",))
         instance = await teardown.enter_async_context(mount.plugin.running(ctx, mount.config))
         if mount.section == "providers":
             _check_instance(instance, ModelProvider)

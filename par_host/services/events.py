@@ -79,6 +79,14 @@ class SessionDeleted(Event):
     type: ClassVar[str] = "session/deleted"
 
 
+class DeprecatedUsed(Event):
+    type: ClassVar[str] = "host/deprecated_used"
+    name: str
+    since: str
+    removed_in: str
+    use: str
+
+
 class EventService(Protocol):
     def wants(self, kind: type[Event]) -> bool:
         """Whether anyone subscribes to this kind. Ask first on a hot path, to spare building the event."""
