@@ -23,8 +23,13 @@ class ScriptedModel:
 
     def __init__(self, *steps: ScriptStep) -> None:
         self._steps = steps
+        self._played = 0
         self.requests: list[ModelRequest] = []
         """What it was asked, in order."""
+
+    def script(self, *steps: ScriptStep) -> None:
+        """Add steps after those that it has."""
+        self._steps += steps
 
     @staticmethod
     def call(tool: str, /, **arguments: Any) -> ToolCall:
@@ -33,9 +38,10 @@ class ScriptedModel:
 
     async def complete(self, request: ModelRequest) -> ModelResponse:
         self.requests.append(replace(request, messages=tuple(request.messages)))
-        if len(self.requests) > len(self._steps):
+        if self._played == len(self._steps):
             raise ParError(self._tally(), code="script_exhausted", remedy="Give it one step for each model call.")
-        step = self._steps[len(self.requests) - 1]
+        step = self._steps[self._played]
+        self._played += 1
         reply = step(request) if callable(step) else step
         response = _response(await reply if inspect.isawaitable(reply) else reply)
         if request.stream:
@@ -47,11 +53,13 @@ class ScriptedModel:
 
     def assert_done(self) -> None:
         """Fail unless there was exactly one call for each step."""
-        if len(self.requests) != len(self._steps):
+        if not len(self.requests) == self._played == len(self._steps):
             raise AssertionError(self._tally())
 
     def _tally(self) -> str:
-        return f"The scripted model has {len(self._steps)} step(s) and got {len(self.requests)} call(s)."
+        tally = f"The scripted model has {len(self._steps)} step(s) and got {len(self.requests)} call(s)."
+        early = self._played < min(len(self._steps), len(self.requests))
+        return f"{tally} A call came before its step was added." if early else tally
 
 
 def _response(reply: object) -> ModelResponse:
