@@ -59,6 +59,8 @@ from par_host.services.session_storage import (
     SessionStorageWriter,
     StorageChanges,
     StoredSession,
+    check_counts,
+    lease_lost,
 )
 from par_host.services.sessions import (
     ALL_SCOPES,
@@ -170,9 +172,11 @@ __all__ = [
     "TurnState",
     "Usage",
     "capabilities",
+    "check_counts",
     "check_name",
     "deprecated",
     "installed_plugins",
+    "lease_lost",
     "new_id",
     "now_ms",
     "plugin",

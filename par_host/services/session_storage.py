@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from par_host.errors import ParError
 from par_host.services.sessions import ALL_SCOPES, AnyScope, SessionHeader
 
 UNKNOWN_SCOPE = "(unknown)"
@@ -28,6 +29,15 @@ class StoredSession:
     status: str | None = None
     wake_at: int | None = None
 
+    def matches(self, scope: AnyScope, kind: str | None, status: str | None, due_by: int | None) -> bool:
+        """The filters of `list`, for a backend that has no query language to put them in."""
+        return (
+            scope in (ALL_SCOPES, self.header.scope)
+            and kind in (None, self.header.kind)
+            and status in (None, self.status)
+            and (due_by is None or (self.wake_at is not None and self.wake_at <= due_by))
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class RecordBatch:
@@ -42,6 +52,38 @@ class RecordBatch:
     wake_at: int | None = None
     create: bool = False
     """Make the session, which must not exist yet. `start` is 0, and `records` may be empty."""
+
+    def check(self) -> None:
+        """Refuse what could be stored but not read back the same."""
+        for number in (self.start, self.updated_at, 0 if self.wake_at is None else self.wake_at):
+            if type(number) is not int or not -(2**63) <= number < 2**63:
+                raise _refused(f"A batch cannot hold {number!r}.", "Use whole numbers for seqs and times.")
+        for seq, record in enumerate(self.records, self.start):
+            if not _is_line(record):
+                raise _refused(
+                    f"Record {seq} of the session {self.header.id!r} is not one line of valid Unicode.",
+                    "Escape NUL, CR, LF and lone surrogates.",
+                )
+
+    def conflict(self, stored: int | None) -> ParError | None:
+        """Why the batch does not fit a session of `stored` records (None if it is missing), if it does not."""
+        session_id, expected = self.header.id, 0 if self.create else stored
+        if self.create and stored is not None:
+            return ParError(
+                f"The session {session_id!r} exists already.",
+                code="session_exists",
+                remedy="Open it, or use another id.",
+            )
+        if self.start == expected:
+            return None
+        found = "no longer exists" if expected is None else f"continues at seq {expected}"
+        return ParError(
+            f"A write begins at seq {self.start}, but the session {session_id!r} {found}.",
+            category="external_failure",
+            code="seq_conflict",
+            remedy="Close the session and open it again.",
+            details={"expected": expected},
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,3 +164,31 @@ class SessionStorageWriter(Protocol):
 
 class SessionStorage(SessionStorageReader, SessionStorageWriter, Protocol):
     """What a `session_storage` plugin yields."""
+
+
+def check_counts(**counts: object) -> None:
+    """Refuse a `start`, `stop` or `limit` that is not a whole number, 0 or more."""
+    for name, count in counts.items():
+        if type(count) is not int or count < 0:
+            raise _refused(f"`{name}` cannot be {count!r}.", "Use a whole number, 0 or more.")
+
+
+def lease_lost(session_id: str) -> ParError:
+    """The error for a write whose lease was released, has expired or is for another session."""
+    return ParError(
+        f"The lease on the session {session_id!r} is not held.",
+        category="external_failure",
+        code="lease_lost",
+        remedy="Open the session again.",
+    )
+
+
+def _is_line(record: str) -> bool:
+    try:
+        return not ("\n" in record or "\r" in record or "\0" in record) and (record.isascii() or bool(record.encode()))
+    except UnicodeEncodeError:
+        return False
+
+
+def _refused(message: str, remedy: str) -> ParError:
+    return ParError(message, code="storage_failure", remedy=remedy)

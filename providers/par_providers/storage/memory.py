@@ -6,8 +6,18 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from par_host import ALL_SCOPES, AnyScope, Context, Lease, RecordBatch, StorageChanges, StoredSession, plugin
-from par_providers.support.storage_rules import check_batch, check_counts, lease_lost, tail_conflict
+from par_host import (
+    ALL_SCOPES,
+    AnyScope,
+    Context,
+    Lease,
+    RecordBatch,
+    StorageChanges,
+    StoredSession,
+    check_counts,
+    lease_lost,
+    plugin,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +55,7 @@ class MemoryStorage:
         matches = (
             stored
             for stored in self._sessions.values()
-            if scope in (ALL_SCOPES, stored.header.scope)
-            and kind in (None, stored.header.kind)
-            and status in (None, stored.status)
-            and (due_by is None or (stored.wake_at is not None and stored.wake_at <= due_by))
-            and stored.header.id > (after or "")
+            if stored.matches(scope, kind, status, due_by) and stored.header.id > (after or "")
         )
         return sorted(matches, key=lambda stored: stored.header.id)[:limit]
 
@@ -84,9 +90,9 @@ class MemoryStorage:
     async def append(self, lease: Lease, batch: RecordBatch) -> str:
         session_id = batch.header.id
         self._check_lease(lease, session_id)
-        check_batch(batch)
+        batch.check()
         stored = self._sessions.get(session_id)
-        if conflict := tail_conflict(batch, stored.seq if stored else None):
+        if conflict := batch.conflict(stored.seq if stored else None):
             raise conflict
         if stored and not batch.records:
             return stored.revision

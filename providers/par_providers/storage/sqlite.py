@@ -21,12 +21,14 @@ from par_host import (
     SessionHeader,
     StorageChanges,
     StoredSession,
+    check_counts,
+    lease_lost,
     plugin,
 )
 from par_providers.support.file_leases import FileLeases
 from par_providers.support.group_commit import GroupCommit
 from par_providers.support.sqlite import Database, Schema
-from par_providers.support.storage_rules import check_batch, check_counts, lease_lost, session_corrupt, tail_conflict
+from par_providers.support.storage_rules import session_corrupt
 
 
 class Config(BaseModel):
@@ -184,7 +186,7 @@ class SqliteStorage:
     async def append(self, lease: Lease, batch: RecordBatch) -> str:
         header = batch.header
         self._check_lease(lease, header.id)
-        check_batch(batch)
+        batch.check()
         if not batch.records and not batch.create:
             return await self._check_tail(batch)
         revision = os.urandom(12).hex()
@@ -218,7 +220,7 @@ class SqliteStorage:
         """Give the stored revision, or raise if the batch does not fit."""
         rows = await self._database.read(f"SELECT seq, revision FROM {_LIVE} WHERE id = ?", [batch.header.id])
         tail, revision = rows[0] if rows else (None, "")
-        if conflict := tail_conflict(batch, tail):
+        if conflict := batch.conflict(tail):
             raise conflict from None
         return str(revision)
 

@@ -12,14 +12,25 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field
 
-from par_host import ALL_SCOPES, AnyScope, Context, Lease, ParError, RecordBatch, StorageChanges, StoredSession, plugin
+from par_host import (
+    ALL_SCOPES,
+    AnyScope,
+    Context,
+    Lease,
+    ParError,
+    RecordBatch,
+    StorageChanges,
+    StoredSession,
+    check_counts,
+    lease_lost,
+    plugin,
+)
 from par_providers.storage.jsonl.listing import Listing
 from par_providers.storage.jsonl.names import file_name
 from par_providers.storage.jsonl.reading import LogFile, inspect
 from par_providers.storage.jsonl.writing import Change, Mark, Writer
 from par_providers.support.file_leases import FileLeases
 from par_providers.support.group_commit import GroupCommit
-from par_providers.support.storage_rules import check_batch, check_counts, lease_lost
 
 T = TypeVar("T")
 _LANES = 8
@@ -66,12 +77,7 @@ class JsonlStorage:
     ) -> Sequence[StoredSession]:
         check_counts(limit=limit)
         matches = (
-            stored
-            for stored in self._listing.sessions(after or "")
-            if scope in (ALL_SCOPES, stored.header.scope)
-            and kind in (None, stored.header.kind)
-            and status in (None, stored.status)
-            and (due_by is None or (stored.wake_at is not None and stored.wake_at <= due_by))
+            stored for stored in self._listing.sessions(after or "") if stored.matches(scope, kind, status, due_by)
         )
         return await self._run(self._lister, lambda: [*islice(matches, min(limit, 2**31 - 1))])
 
@@ -94,7 +100,7 @@ class JsonlStorage:
     async def append(self, lease: Lease, batch: RecordBatch) -> str:
         session_id = batch.header.id
         self._check_lease(lease, session_id)
-        check_batch(batch)
+        batch.check()
         change = Change(session_id, batch, self._marks.pop(session_id, None))
         await self._submit(change)
         assert change.mark

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from par_host import RecordBatch
 from par_providers.storage.jsonl import lines, names
 from par_providers.storage.jsonl.reading import BINARY, LogFile
-from par_providers.support.storage_rules import tail_conflict
 
 try:
     import fcntl
@@ -86,7 +85,7 @@ class Writer:
 
     def _create(self, batch: RecordBatch) -> Mark:
         name, revision = names.file_name(batch.header.id), os.urandom(12).hex()
-        if conflict := tail_conflict(batch, 0 if os.path.lexists(self._folder / name) else None):
+        if conflict := batch.conflict(0 if os.path.lexists(self._folder / name) else None):
             raise conflict
         data = lines.encode(batch, revision)
         inode = self._publish(name, data)
@@ -119,13 +118,13 @@ class Writer:
         try:
             descriptor = os.open(self._folder / names.file_name(batch.header.id), os.O_RDWR | os.O_APPEND | BINARY)
         except FileNotFoundError as error:
-            raise tail_conflict(batch, None) or error from None
+            raise batch.conflict(None) or error from None
         try:
             found, tail = os.fstat(descriptor), None
             if mark is None or (mark.inode, mark.size) != (found.st_ino, found.st_size):
                 stored, tail = LogFile(batch.header.id, descriptor, found.st_size).stat()
                 mark = Mark(found.st_ino, found.st_size, stored.seq, stored.revision)
-            if conflict := tail_conflict(batch, mark.seq):
+            if conflict := batch.conflict(mark.seq):
                 raise conflict
             if not batch.records:
                 return mark._replace(size=-1) if tail else mark  # the next write must still mend the tail

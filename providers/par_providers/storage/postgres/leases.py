@@ -11,10 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from par_host import Lease, ParError, SessionHeader
+from par_host import Lease, ParError, SessionHeader, lease_lost
 from par_providers.support.group_commit import GroupCommit
 from par_providers.support.postgres import Connection, Database, stopped
-from par_providers.support.storage_rules import lease_lost
 
 Move = Literal["try", "wait", "leave"]
 

@@ -9,11 +9,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from par_host import ALL_SCOPES, AnyScope, Lease, ParError, RecordBatch, SessionHeader, StorageChanges, StoredSession
+from par_host import (
+    ALL_SCOPES,
+    AnyScope,
+    Lease,
+    ParError,
+    RecordBatch,
+    SessionHeader,
+    StorageChanges,
+    StoredSession,
+    check_counts,
+)
 from par_providers.storage.postgres.leases import Leases, Ticket
 from par_providers.support.group_commit import GroupCommit
 from par_providers.support.postgres import Database
-from par_providers.support.storage_rules import check_batch, check_counts, session_corrupt, tail_conflict
+from par_providers.support.storage_rules import session_corrupt
 
 MAX_COMMIT_BYTES = 512 * 2**20
 """The server hangs up on a message of 1 GB."""
@@ -111,7 +121,7 @@ class PostgresStorage:
     async def append(self, lease: Lease, batch: RecordBatch) -> str:
         header = batch.header
         ticket = self._leases.check(lease, header.id)
-        check_batch(batch)
+        batch.check()
         revision, text = os.urandom(12).hex(), "\n".join([*batch.records, ""])
         fields = (batch.start, len(batch.records), text, revision, batch.updated_at, batch.status, batch.wake_at)
         birth = (header.scope, header.kind, header.to_json()) if batch.create else (None, None, None)
@@ -122,7 +132,7 @@ class PostgresStorage:
             if error.details.get("sqlstate") == _UNIQUE_VIOLATION:
                 raise session_corrupt(header.id, f"it has records past its end at {batch.start}") from None
             raise
-        if conflict := tail_conflict(batch, tail):
+        if conflict := batch.conflict(tail):
             raise conflict
         return revision if batch.records or batch.create else str(standing)
 
