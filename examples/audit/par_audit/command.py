@@ -1,0 +1,39 @@
+"""Count the model and tool calls of sessions, by outcome."""
+
+import json
+from argparse import ArgumentParser
+from collections import Counter
+
+from par_audit import Calls, Tally
+from par_host import DEFAULT_SCOPE, Host, Invocation, printable
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("sessions", nargs="*", metavar="SESSION", help="by default, all of the scope")
+    parser.add_argument("--scope", default=DEFAULT_SCOPE, help="the tenant, such as user:ana")
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def _reader(invocation: Invocation) -> Host:
+    """A host that only reads: it starts no feature, needs no model's key and runs no retention."""
+    overrides: dict[str, object] = {
+        f"{mount.section}.{json.dumps(mount.name)}.enabled": False
+        for mount in invocation.selection()[0]
+        if mount.section != "services" or mount.name not in ("events", "session_storage", "sessions")
+    }
+    return invocation.host(overrides | {"services.sessions.retention_days": None})
+
+
+async def run(invocation: Invocation) -> None:
+    args = invocation.args
+    total: Tally = Counter()
+    async with _reader(invocation) as host:
+        audit = host.sessions.register_projection_port(Calls())
+        for id in args.sessions or [id async for id in host.sessions.ids(scope=args.scope)]:
+            total += await audit.state(id, scope=args.scope)  # by id, so it takes no lease and delays no turn
+    rows = [(*key, calls) for key, calls in sorted(total.items())]
+    if args.json:
+        invocation.print_json([dict(zip(("kind", "name", "outcome", "calls"), row, strict=True)) for row in rows])
+        return
+    for kind, name, outcome, calls in rows:
+        print(printable(f"{calls:>5}  {kind:<5}  {name}  {outcome}"))
