@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from par_host.errors import ParError
 from par_host.invocation import Invocation, printable
-from par_host.kernel.discovery import InstalledPlugin, installed_plugins
+from par_host.kernel.discovery import InstalledPlugin, installed_plugins, one_scan
 
 SHARED_OPTIONS = """\
 options of every command, anywhere on the line and as often as needed:
@@ -36,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(_PrintableFormatter())
     logging.root.addHandler(handler)
     try:
-        return _call(words)
+        with one_scan():
+            return _call(words)
     except BrokenPipeError:
         return _BROKEN_PIPE
     except KeyboardInterrupt:
@@ -109,7 +110,7 @@ def _call(words: list[str]) -> int:
         commands = [found for found in installed_plugins() if found.group == "par_host.commands"]
         if name is None:
             return _without_command(own, commands)
-        module = importlib.import_module(_find(name, commands).target)
+        module = _import(_find(name, commands))
         parser = _Parser(prog=f"par {name}", description=module.__doc__)
         module.configure(parser)
         try:
@@ -163,6 +164,22 @@ def _find(name: str, commands: Sequence[InstalledPlugin]) -> InstalledPlugin:
         claims = "; ".join(map(str, found))
         raise ParError(f"Several distributions claim the command {name!r}: {claims}.", remedy="Uninstall all but one.")
     return found[0]
+
+
+def _import(command: InstalledPlugin) -> Any:
+    try:
+        module = importlib.import_module(command.target)
+    except (Exception, SystemExit) as error:
+        failure = ParError.wrap(error, f"The command {command.name!r}")
+        cause = f"Cannot use {command}. {failure.message}"
+        remedy = "Mend, reinstall or uninstall it."
+        raise ParError(cause, category="internal", code="command_failed", remedy=remedy) from error
+    if not (hasattr(module, "configure") and hasattr(module, "run")):
+        remedy = "Give its module configure(parser) and async run(invocation)."
+        raise ParError(
+            f"Cannot use {command}. It is no command.", category="internal", code="command_failed", remedy=remedy
+        )
+    return module
 
 
 def _without_command(words: Sequence[str], commands: Sequence[InstalledPlugin]) -> int:

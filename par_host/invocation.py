@@ -7,13 +7,17 @@ import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from par_host.errors import CompositionError, Fault, ParError
+from par_host.kernel import mounts
 from par_host.kernel.composition import Composition
 from par_host.kernel.environment import Environment
 from par_host.kernel.host import Host, compose
-from par_host.kernel.mounts import Mount, select
+from par_host.kernel.mounts import Mount
+
+if TYPE_CHECKING:
+    from par_host.kernel.explain import Setting
 
 # C0 and C1 controls but tab and newline, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -46,10 +50,20 @@ class Invocation:
         """The host, checked but not started. The command's own `overrides` lie over those of `--set`."""
         return Host.from_file(*self.files, overrides={**self.overrides, **(overrides or {})})
 
-    def selection(self) -> tuple[Sequence[Mount], Sequence[Fault]]:
-        """The mounts, and the faults that show without importing any plugin. It imports none, and never raises."""
+    def selection(self, *, load: bool = False) -> tuple[Sequence[Mount], Sequence[Fault]]:
+        """The mounts, and the faults found on the way. It never raises, and imports the plugins only with `load`."""
         composition = self._composition()
-        return [mount for mount, _ in select(composition, {})], composition.faults
+        return _mounts(composition, load), composition.faults
+
+    def explain(self) -> Sequence["Setting"]:
+        """Each `key` with its `value`, `origin` and `variables`, secrets hidden. It works on a faulty composition."""
+        from par_host.kernel.explain import TracedComposition
+
+        composition = TracedComposition(self.files[0].absolute().parent)
+        for file in self.files:
+            composition.add_file(file)
+        composition.add_overrides(self.overrides)
+        return composition.settings(_mounts(composition, load=True))
 
     def origin(self, *key: str) -> str:
         """The file that set a key, as in `origin("agents", "assistant", "model")`."""
@@ -64,18 +78,25 @@ class Invocation:
         print(json.dumps(value, indent=2, default=_plain), file=self.stdout, flush=True)
         self._printed_json = True
 
-    def report(self, error: ParError) -> None:
-        """Show a failure on stderr and, under `--json`, as the JSON value unless that is out already."""
+    def report(self, error: ParError, **beside: object) -> None:
+        """Show a failure on stderr and, under `--json`, as the JSON value with `beside`, unless that is out."""
         print(f"par: {printable(str(error))}", file=sys.stderr, flush=True)
         if getattr(self.args, "json", False) and not self._printed_json:
             names = ("category", "code", "message", "remedy", "retryable", "details")
             faults = error.faults if isinstance(error, CompositionError) else ()
-            self.print_json({"error": {**{name: getattr(error, name) for name in names}, "faults": faults}})
+            self.print_json({**beside, "error": {**{name: getattr(error, name) for name in names}, "faults": faults}})
 
     def _composition(self) -> Composition:
         composition = compose(self.files)
         composition.add_overrides(self.overrides)
         return composition
+
+
+def _mounts(composition: Composition, load: bool) -> list[Mount]:
+    selected = mounts.select(composition, {})
+    for mount, table in selected if load else ():
+        mounts.load(composition, mount, table)
+    return [mount for mount, _ in selected]
 
 
 def _plain(value: Any) -> Any:

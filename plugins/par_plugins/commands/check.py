@@ -3,12 +3,15 @@
 It starts the host and resolves every agent's model, tools and options. It calls no model.
 """
 
+import json
+import re
 import sys
 from argparse import ArgumentParser
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from par_host import CompositionError, Fault, Invocation, Mount, ParError
+from par_host import CompositionError, Fault, Invocation, Mount, ParError, printable
 from par_plugins.support.terminal import note, table
 
 _SECTIONS = ("services", "providers", "plugins")
@@ -17,26 +20,44 @@ _UNSEEN_TOOL = 'Mount its plugin. `par` sees an application\'s own tools only in
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the mounts and agents, or the faults, as JSON")
+    parser.add_argument("--json", action="store_true", help="print the mounts, agents and faults as JSON")
+    parser.add_argument("--explain", action="store_true", help="also show each value and its origin, secrets hidden")
 
 
-async def run(invocation: Invocation) -> None:
+async def run(invocation: Invocation) -> int:
     agents: list[dict[str, Any]] = []
-    faults = []
+    failure = None
     with redirect_stdout(sys.stderr):  # what a plugin prints is no part of the report
-        async with invocation.host() as host:
-            for agent in host.agents.list() if any(mount.provides == "agents" for mount in host.mounts) else ():
-                agents.append({"name": agent.name, "model": agent.model, "tools": list(agent.tools)})
-                faults += [_fault(invocation, agent.name, error) for error in await host.agents.check(agent.name)]
-    mounts = [_describe(mount) for mount in sorted(host.mounts, key=lambda mount: _SECTIONS.index(mount.section))]
+        try:
+            mounts = await _check(invocation, agents)
+        except ParError as error:
+            failure, (mounts, _) = error, invocation.selection(load=True)
+        settings = invocation.explain() if invocation.args.explain else ()
+    described = [_describe(mount) for mount in sorted(mounts, key=lambda mount: _SECTIONS.index(mount.section))]
+    report = {"mounts": described, "agents": agents, **({"settings": settings} if invocation.args.explain else {})}
     if not invocation.args.json:
-        _show(mounts, agents)
-    if faults:
-        raise CompositionError(faults)
+        _show(described, agents)
+        _explain(settings)
+    if failure:
+        invocation.report(failure, **report)
+        return 2 if failure.category == "invalid_input" or failure.code == "plugin_start_failed" else 1
     if invocation.args.json:
-        invocation.print_json({"mounts": mounts, "agents": agents})
+        invocation.print_json(report)
     else:
         note("No faults.")
+    return 0
+
+
+async def _check(invocation: Invocation, agents: list[dict[str, Any]]) -> Sequence[Mount]:
+    """Adds to `agents` as it goes, so that they can be shown beside their faults."""
+    faults = []
+    async with invocation.host() as host:
+        for agent in host.agents.list() if any(mount.provides == "agents" for mount in host.mounts) else ():
+            agents.append({"name": agent.name, "model": agent.model, "tools": list(agent.tools)})
+            faults += [_fault(invocation, agent.name, error) for error in await host.agents.check(agent.name)]
+    if faults:
+        raise CompositionError(faults)
+    return host.mounts
 
 
 def _fault(invocation: Invocation, agent: str, error: ParError) -> Fault:
@@ -61,9 +82,21 @@ def _show(mounts: list[dict[str, Any]], agents: list[dict[str, Any]]) -> None:
     rows = [("MOUNT", "USE", "PROVIDED BY", "FILE")]
     for mount in mounts:
         offered = f" (provides {mount['provides']})" if mount["provides"] and mount["section"] == "plugins" else ""
-        source = f"{mount['distribution']} {mount['version']}" if mount["distribution"] else "the application"
+        unpackaged = "the application" if ":" in mount["use"] else "(not found)"
+        source = f"{mount['distribution']} {mount['version']}" if mount["distribution"] else unpackaged
         rows.append((f"{mount['section']}.{mount['name']}{offered}", mount["use"], source, mount["file"]))
     print(table(rows), flush=True)
     if agents:
         listing = [(agent["name"], agent["model"], ", ".join(agent["tools"])) for agent in agents]
         print(f"\n{table([('AGENT', 'MODEL', 'TOOLS'), *listing])}", flush=True)
+
+
+def _explain(settings: Sequence[Any]) -> None:
+    """As dotted TOML keys, each value in JSON, with its origin as a comment."""
+    if settings:
+        print()
+    for setting in settings:
+        key = ".".join(part if re.fullmatch(r"[\w-]+", part) else json.dumps(part) for part in setting.key)
+        line = f"{key} = {json.dumps(setting.value, ensure_ascii=False)}"
+        sources = [setting.origin, *(f"${{{name}}}: {source}" for name, source in setting.variables.items())]
+        print(printable(f"{line:64}  # {', '.join(sources)}"), flush=True)

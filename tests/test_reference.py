@@ -1,0 +1,27 @@
+"""docs/reference.md says what the code does."""
+
+import inspect
+import runpy
+from pathlib import Path
+
+from par_host import installed_plugins
+from par_host.services import PROTOCOLS
+from par_host.services.hooks import HOOKS
+
+ROOT = Path(__file__).parent.parent
+PAGE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+
+
+def test_the_key_tables_are_current():
+    rewritten = runpy.run_path(str(ROOT / "scripts" / "reference.py"))["rewritten"]
+    assert rewritten(PAGE) == PAGE, "Run `python scripts/reference.py`."
+    assert "| `max_attempts` | integer | `3` |" in rewritten(PAGE.replace("max_attempts", "stale"))
+
+
+def test_every_service_and_hook_is_listed():
+    built_in = [found for found in installed_plugins() if found.distribution == "par-host"]
+    for name, protocol in PROTOCOLS.items():
+        listed = PAGE.partition(f"| `{name}` | `{protocol.__name__}` | ")[2].partition(" |")[0]
+        assert set(listed.split(", ")) == {f"`{p.name}`" for p in built_in if p.group == f"par_host.services.{name}"}
+    for hook in HOOKS:
+        assert f"`{hook.__name__}({', '.join(inspect.signature(hook).parameters)})`" in PAGE
