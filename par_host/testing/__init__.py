@@ -9,6 +9,14 @@ __all__ = ["ScriptedModel"]
 
 # Imported on first use, and left out of `__all__`, since they need pytest.
 _SUITES = {
+    "AgentsContract": "agents",
+    "EventsContract": "events",
+    "ProvidersContract": "providers",
+    "ToolsContract": "tools",
+    "ModelProviderContract": "model_provider",
+    "PluginContract": "plugin",
+    "WantedReply": "model_provider",
+    "serve_http": "model_provider",
     "SessionQueryContract": "query",
     "SessionsContract": "sessions",
     "StorageContract": "storage",

@@ -1,0 +1,105 @@
+"""What the suite wants of a fake server, and a ready one for a provider that speaks JSON over HTTP."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from par_host import ToolCall, Usage
+
+Table: TypeAlias = Mapping[str, Any]
+Failure: TypeAlias = Literal["rate_limit", "overload", "bad_request", "broken_stream", "hang"]
+Answer: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | str]
+
+_STATUS = {"rate_limit": 429, "overload": 503, "bad_request": 400}
+
+
+@dataclass(frozen=True)
+class WantedReply:
+    """How the fake server must answer every request, plain or streamed."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Each has a `name`, `arguments` as JSON text, and the `provider_id` that the server gives it."""
+    usage: Usage = field(default_factory=lambda: Usage(11, 7))
+    finish: Literal["stop", "tool_calls", "length"] = "stop"
+    failure: Failure | None = None
+    """With `broken_stream` the answer begins and breaks off. With `hang` it never comes."""
+    requests: list[Any] = field(default_factory=list)
+    """The fake server appends the body of each request here, as text or decoded JSON, before it answers."""
+
+
+def serve_http(
+    answer: Callable[[WantedReply, Any], Answer], table: Callable[[str], Table]
+) -> Callable[[WantedReply], AbstractAsyncContextManager[Table]]:
+    """A `serve` that runs a server on 127.0.0.1, records the requests and acts out the failures.
+
+    `answer(reply, body)` is the successful answer to a request's JSON body: a dict to send as JSON, or a list to send
+    as server-sent events. In a list, a dict is an event's data, and its "type" also the event's name; a str is data
+    as it stands. `table(url)` is the provider's table for a server at that URL.
+    """
+
+    @asynccontextmanager
+    async def serve(reply: WantedReply) -> AsyncIterator[Table]:
+        connections: list[asyncio.Task[None]] = []
+
+        async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                with suppress(asyncio.IncompleteReadError, ConnectionError):  # the client left
+                    reply.requests.append(body := json.loads(await _body(reader) or "null"))
+                    if reply.failure == "hang":
+                        await reader.read()
+                    else:
+                        writer.write(_response(reply, answer(reply, body)))
+                        await writer.drain()
+            finally:
+                writer.close()
+
+        server = await asyncio.start_server(
+            lambda *streams: connections.append(asyncio.create_task(converse(*streams))), "127.0.0.1", 0
+        )
+        try:
+            yield table(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        finally:
+            server.close()
+            for connection in connections:
+                connection.cancel()
+            for outcome in await asyncio.gather(*connections, return_exceptions=True):
+                if isinstance(outcome, Exception):
+                    raise outcome  # a fault in `answer` explains more than what the provider made of it
+
+    return serve
+
+
+async def _body(reader: asyncio.StreamReader) -> bytes:
+    lines = (await reader.readuntil(b"\r\n\r\n")).lower().split(b"\r\n")
+    headers = dict(line.split(b":", 1) for line in lines[1:] if line)
+    if b"transfer-encoding" not in headers:
+        return await reader.readexactly(int(headers.get(b"content-length", 0)))
+    body = b""
+    while size := int(await reader.readline() or b"0", 16):
+        body += (await reader.readexactly(size + 2))[:-2]
+    await reader.readline()
+    return body
+
+
+def _response(reply: WantedReply, answer: Answer) -> bytes:
+    status, broken = _STATUS.get(reply.failure or "", 200), reply.failure == "broken_stream"
+    if status != 200:
+        answer = {"error": {"type": reply.failure, "message": f"The fake server acts out: {reply.failure}."}}
+    if isinstance(answer, Mapping):
+        whole = json.dumps(answer, ensure_ascii=False).encode()
+        headers, body = f"application/json\r\ncontent-length: {len(whole)}", whole[: -9 if broken else None]
+    else:  # a broken stream closes cleanly, so that only the missing end gives it away
+        events = answer[: (len(answer) + 1) // 3] if broken else answer
+        headers, body = "text/event-stream", "".join(map(_event, events)).encode()
+    return f"HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-type: {headers}\r\n\r\n".encode() + body
+
+
+def _event(data: Mapping[str, Any] | str) -> str:
+    if isinstance(data, str):
+        return f"data: {data}\n\n"
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data, ensure_ascii=False)}\n\n"
