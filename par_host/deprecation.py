@@ -97,5 +97,5 @@ def _deprecated_keys(value: object, key: tuple[str, ...]) -> Iterator[tuple[str,
                 yield from ((".".join(inner), mark) for mark in field.metadata if isinstance(mark, Deprecation))
                 yield from _deprecated_keys(getattr(value, name), inner)
     elif isinstance(value, Mapping | list | tuple):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _deprecated_keys(item, (*key, str(name)))
+        for part, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _deprecated_keys(item, (*key, str(part)))
