@@ -1,0 +1,93 @@
+"""What was released keeps working, and the check of that can fail."""
+
+import argparse
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import par_host
+
+script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "surface.py")))
+RELEASED = script.RELEASED.read_text(encoding="utf-8").splitlines()
+PRELUDE = "from dataclasses import dataclass\nfrom typing import *\nfrom pydantic import BaseModel\n"
+
+
+def test_nothing_released_is_broken():
+    found = script.breaks(RELEASED, script.surface())
+    assert not found, "Keep these working, or at a release run `python scripts/surface.py --write`."
+
+
+def test_changes_to_the_real_package_are_seen(monkeypatch):
+    monkeypatch.delattr(par_host.Host, "erase")
+    monkeypatch.setattr(par_host.ModelProvider, "warm", lambda self: None, raising=False)
+    monkeypatch.setattr(par_host, "PLUGIN_API", 0)
+    installed = [point for point in par_host.installed_plugins() if point.name not in ("retry", "chat")]
+    monkeypatch.setattr(par_host, "installed_plugins", lambda: installed)
+    assert set(script.breaks(RELEASED, script.surface())) >= {
+        "par_host.Host.erase is gone",
+        "par_host.ModelProvider.warm is newly required",
+        "plugin API is no longer: runs 1",
+        "entry point par_host.plugins retry is gone",
+        "config plugins.retry is gone",
+        "par chat is gone",
+    }
+
+
+def lines(source):
+    """Of what the source defines: `x`, a `Config`, or arguments given to `add`."""
+    parser = argparse.ArgumentParser()
+    names = {"__name__": __name__, "add": parser.add_argument}
+    exec(PRELUDE + source, names)
+    if "Config" in names:
+        return ["x: table", *script.describe_config("x", names["Config"])]
+    return list(script.describe("x", names["x"]) if "x" in names else script.describe_command("x", parser))
+
+
+PROTOCOL, CONFIG, RECORD = "class x(Protocol):\n a: int", "class Config(BaseModel):\n a: ", "@dataclass\nclass x:\n "
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "broken"),
+    [
+        ("def x(a): ...", "def x(b): ...", "x(a) is gone"),
+        ("def x(a, b): ...", "def x(b, a): ...", "x(a) is no longer: position 1"),
+        ("def x(a): ...", "def x(*, a): ...", "x(a) is no longer: position 1"),
+        ("def x(a=1): ...", "def x(a): ...", "x(a) is newly required"),
+        ("def x(): ...", "def x(*, a): ...", "x(a) is newly required"),
+        ("def x(): ...", "async def x(): ...", "x is no longer: function"),
+        (RECORD + "a: int", RECORD + "b: int", "x.a is gone"),
+        (RECORD + "a: int", RECORD + "a: int; b: int", "x(b) is newly required"),
+        (PROTOCOL, PROTOCOL + "; b: int", "x.b is newly required"),
+        (PROTOCOL, PROTOCOL + "\n def b(self): ...", "x.b is newly required"),
+        (CONFIG + "int = 1", CONFIG + "int", "x.a is newly required"),
+        (CONFIG + "int; b: int = 1", CONFIG + "int", "x.b is gone"),
+        (CONFIG + "Literal['p', 'q']", CONFIG + "Literal['p']", "x.a is no longer: takes q"),
+        ("add('--a')", "add('--b')", "x --a is gone"),
+        ("add('--a')", "add('--a', required=True)", "x --a is newly required"),
+        ("add('--a', action='store_true')", "add('--a')", "x --a is no longer: switch"),
+        ("add('a', nargs='?')", "add('a')", "x #1 is newly required"),
+    ],
+)
+def test_a_break_is_caught(old, new, broken):
+    assert broken in script.breaks(lines(old), lines(new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("def x(a): ...", "def x(a=1, b=2, *, c=3): ..."),
+        ("def x(a, /): ...", "def x(b, /): ..."),
+        ("def x(*, a, b): ...", "def x(b, a): ..."),
+        (RECORD + "a: int", RECORD + "a: int; b: int = 1\n def c(self, d): ..."),
+        (CONFIG + "int", "class Inner(BaseModel):\n c: int\n" + CONFIG + "int = 1; b: Inner | None = None"),
+        ("add('--a')", "add('-a', '--a'); add('b', nargs='*')"),
+    ],
+)
+def test_an_addition_passes(old, new):
+    assert script.breaks(lines(old), lines(new)) == []
+
+
+def test_a_new_protocol_passes():
+    assert script.breaks(["y: value"], ["y: value", *lines(PROTOCOL)]) == []
