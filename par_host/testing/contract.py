@@ -82,7 +82,8 @@ def _blocking(test: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., N
 
 
 def _waiting_in(task: "asyncio.Task[None]") -> str:
-    names, waiting = [], task.get_coro()
+    names = []
+    waiting: object = task.get_coro()
     while code := getattr(waiting, "cr_code", None):
         names.append(code.co_qualname)
         waiting = getattr(waiting, "cr_await", None)

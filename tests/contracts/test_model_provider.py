@@ -1,11 +1,15 @@
 """`openai` keeps the contract of a model provider, and the contract notices a provider that does not."""
 
-from contextlib import asynccontextmanager
+import asyncio
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 import pytest
 
-from par_host import testing
+from par_host import Message, ModelResponse, ParError, plugin, testing
+from par_providers.models.openai import Config, openai
 from support import model_server as wire
+from support.contracts import failures
 
 
 def chat_answer(reply, body):
@@ -45,3 +49,118 @@ class TestOpenAI(testing.ModelProviderContract):
 
         async with wire.ModelServer(default=answer) as server:
             yield {"use": "openai", "base_url": server.url}
+
+
+async def does_nothing(request, real):
+    return ModelResponse(Message("assistant"))
+
+
+async def never_streams(request, real):
+    return await real(replace(request, stream=False))
+
+
+async def strips(request, real):
+    response = await real(request)
+    return replace(response, message=replace(response.message, content=(response.message.text.strip(),)))
+
+
+async def keeps_one_call(request, real):
+    response = await real(request)
+    return replace(response, message=replace(response.message, tool_calls=response.message.tool_calls[:1]))
+
+
+async def loses_streamed_usage(request, real):
+    return replace(await real(request), **{"usage": None} if request.stream else {})
+
+
+async def hides_a_cut_off(request, real):
+    return replace(await real(request), finish="stop")
+
+
+LATEST = {}
+
+
+async def shares_one_emit(request, real):
+    LATEST["emit"] = request.emit
+    return await real(replace(request, emit=lambda event: LATEST["emit"](event)))
+
+
+async def drops_instructions(request, real):
+    return await real(replace(request, instructions=""))
+
+
+async def drops_images(request, real):
+    return await real(replace(request, messages=[replace(m, content=(m.text,)) for m in request.messages]))
+
+
+async def claims_all_state(request, real):
+    return await real(replace(request, messages=[replace(m, provider=request.provider) for m in request.messages]))
+
+
+async def takes_a_setting(request, real):
+    request.settings.pop("stop")
+    return await real(request)
+
+
+async def retries(request, real):
+    with suppress(ParError):
+        return await real(request)
+    return await real(request)
+
+
+async def raises_its_own(request, real):
+    with suppress(ParError):
+        return await real(request)
+    raise OSError("It failed.")
+
+
+async def calls_all_retryable(request, real):
+    try:
+        return await real(request)
+    except ParError as error:
+        error.retryable = True
+        raise
+
+
+async def returns_a_part(request, real):
+    with suppress(ParError, asyncio.CancelledError):
+        return await real(request)
+    return ModelResponse(Message("assistant", ("This",)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "test", "promise"),
+    [
+        (does_nothing, "test_text", "The promise of answers"),
+        (does_nothing, "whole_conversation", "The promise of requests"),
+        (does_nothing, "cancellation", "The promise of cancellation"),
+        (never_streams, "test_text", "The promise of deltas"),
+        (strips, "unicode", "the text must be"),
+        (keeps_one_call, "parallel", "the tool calls must be"),
+        (loses_streamed_usage, "usage", "stream=True, the usage must be"),
+        (hides_a_cut_off, "cut_off", "the finish must be 'length'"),
+        (shares_one_emit, "concurrent", "The promise of deltas"),
+        (drops_instructions, "whole_conversation", "lacks 'Answer briefly.'"),
+        (drops_images, "image", "dropped in silence"),
+        (claims_all_state, "another_provider", "Promise 7"),
+        (takes_a_setting, "unchanged", "The promise to leave the request unchanged"),
+        (retries, "overload", "The promise of one attempt"),
+        (raises_its_own, "bad_request", "raised another exception"),
+        (calls_all_retryable, "bad_request", "must have retryable=False"),
+        (returns_a_part, "broken_stream", "gave a response"),
+        (returns_a_part, "cancellation", "The promise of cancellation"),
+    ],
+)
+def test_the_broken_promise_is_named(fault, test, promise):
+    @plugin
+    async def broken(ctx, config: Config):
+        class Wrapper:
+            async def complete(self, request):
+                return await fault(request, real.complete)
+
+        async with openai.running(ctx, config) as real:
+            yield Wrapper()
+
+    serve = testing.serve_http(chat_answer, lambda url: {"use": broken, "base_url": url})
+    [message] = failures(testing.ModelProviderContract, None, test, serve=serve).values()
+    assert promise in message

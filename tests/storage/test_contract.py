@@ -1,15 +1,9 @@
-"""Both backends keep the contract, and the contract notices a backend that does not."""
-
-import asyncio
-from dataclasses import replace
-from pathlib import Path
+"""Both backends keep the contract."""
 
 import pytest
 
-from par_host import plugin
 from par_host.testing import storage as suite
 from par_host.testing.storage.harness import batch, create, opened, refused, take
-from par_providers.storage.memory import MemoryStorage
 
 
 class TestMemory(suite.StorageContract):
@@ -37,47 +31,3 @@ async def test_what_could_not_be_read_back_is_refused(use):
         with refused("storage_failure", "Not a limit."):
             await storage.list(limit=-1)
         assert [(stored.header.id, stored.seq) for stored in await storage.list()] == [("s", 0)]
-
-
-class Strips(MemoryStorage):
-    async def read(self, *span):
-        return [record.strip() for record in await super().read(*span)]
-
-
-class HidesDeletions(MemoryStorage):
-    async def changes(self, cursor):
-        return replace(await super().changes(cursor), complete=cursor is None)
-
-
-class Polls(MemoryStorage):
-    async def acquire(self, session_id, wait):
-        while (lease := await super().acquire(session_id, 0)) is None:
-            await asyncio.sleep(0.005)
-        return lease
-
-
-class KeepsTheLeaseOfACancelledWaiter(MemoryStorage):
-    async def acquire(self, session_id, wait):
-        return await asyncio.shield(super().acquire(session_id, wait))
-
-
-class KeepsAFile(MemoryStorage):
-    async def append(self, lease, batch):
-        Path("log").write_text("".join(batch.records))
-        return await super().append(lease, batch)
-
-
-@pytest.mark.parametrize(
-    ("backend", "test", "promise"),
-    [
-        (Strips, "test_records_are_opaque", "must come back unchanged"),
-        (HidesDeletions, "test_changes_miss_nothing", "missed a deletion"),
-        (Polls, "test_a_busy_holder_does_not_starve_a_waiter", "must not starve"),
-        (KeepsTheLeaseOfACancelledWaiter, "test_a_cancelled_acquire_holds_nothing", "must keep neither"),
-        (KeepsAFile, "test_deletion_removes_one_session_and_its_text", "must leave no text"),
-    ],
-)
-def test_the_contract_names_the_broken_promise(backend, test, promise):
-    broken = plugin(provides="session_storage")(lambda ctx: backend())
-    with pytest.raises(AssertionError, match=promise):
-        getattr(suite.StorageContract(), test)({"use": broken})

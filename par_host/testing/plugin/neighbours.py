@@ -114,7 +114,7 @@ def probe(ctx: Context) -> None:
     if ctx.get("providers") is not None:
         ctx.providers.register(PROBE, Probe())
     if ctx.get("agents") is not None:
-        ctx.agents.register(Agent(name=PROBE, model=f"{PROBE}/model", tools=[PROBE]))
+        ctx.agents.register(Agent.model_validate({"name": PROBE, "model": f"{PROBE}/model", "tools": [PROBE]}))
     if ctx.get("events") is not None:
         ctx.events.subscribe(ProbeEvent, lambda event: None)
     if ctx.get("sessions") is not None:
