@@ -45,11 +45,11 @@ def main(count: int, rounds: int, folder: Path) -> None:
         for (code, site), times in samples.items():
             env = {**os.environ, "PYTHONPATH": str(folder / site)}
             times.append(1000 * float(subprocess.check_output([sys.executable, "-c", code], env=env, cwd=folder)))
-    bare, crowded, scan_bare, scan_crowded = (statistics.median(times[1:]) for times in samples.values())
-    scan = scan_crowded - scan_bare
-    print(f"start-up: {bare:.0f} ms, and {crowded:.0f} ms with {count} unselected plugins")
-    print(f"scanning their metadata: {scan:.1f} ms")
-    print(f"growth beyond the scan: {(crowded - bare - scan) / bare:.1%} (the target is under 10%)")
+    for name, pick in (("least", min), ("median", statistics.median)):  # other work only ever adds to a sample
+        bare, crowded, scan_bare, scan_crowded = (pick(times[1:]) for times in samples.values())
+        scan = scan_crowded - scan_bare
+        print(f"{name}: start-up {bare:.0f} ms, and {crowded:.0f} ms with {count} unselected plugins")
+        print(f"  one scan of their metadata {scan:.1f} ms; growth beyond it {(crowded - bare - scan) / bare:.1%}")
 
 
 if __name__ == "__main__":

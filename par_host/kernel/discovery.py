@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import importlib_metadata
 
@@ -39,7 +40,7 @@ def installed_plugins() -> list[InstalledPlugin]:
     """Every entry point in a `par_host.*` group, from one scan of the installed metadata."""
     if (scanned := _scanned.get()) is not None:
         return list(scanned)
-    owners: dict[object, tuple[importlib_metadata.Distribution, importlib_metadata.EntryPoints]] = {}
+    owners: dict[object, tuple[Any, importlib_metadata.EntryPoints]] = {}
     for distribution in importlib_metadata.distributions():
         try:  # only those that concern us are parsed, and one that is damaged hides no other
             if PREFIX in (distribution.read_text("entry_points.txt") or ""):
@@ -65,7 +66,7 @@ def one_scan() -> Iterator[None]:
         _scanned.reset(token)
 
 
-def _identity(distribution: importlib_metadata.Distribution) -> object:
+def _identity(distribution: Any) -> object:
     """Its normalised name, without the cost of parsing all of its metadata."""
     try:
         found = _NAME.search(distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or "")
