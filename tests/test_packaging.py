@@ -67,7 +67,12 @@ def test_an_install_from_git_works(tmp_path_factory, with_key):
 
 def test_the_wheel_holds_every_source_file(tmp_path_factory):
     clone = fresh_clone(tmp_path_factory)
-    packages = (clone / "par_host", clone / "plugins/par_plugins", clone / "providers/par_providers")
+    packages = (
+        clone / "par_host_pytest",
+        clone / "par_host",
+        clone / "plugins/par_plugins",
+        clone / "providers/par_providers",
+    )
     files = {path.relative_to(top.parent).as_posix() for top in packages for path in top.rglob("*") if path.is_file()}
     with zipfile.ZipFile(built_wheel(tmp_path_factory)) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
