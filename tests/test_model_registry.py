@@ -8,9 +8,7 @@ from par_host import (
     ModelRequest,
     ModelResponse,
     ParError,
-    RunContext,
     TextDelta,
-    ToolCall,
     Usage,
     plugin,
 )
@@ -93,59 +91,6 @@ async def test_registering_by_hand():
         undo()
         with pytest.raises(ParError, match="no provider"):
             await host.providers.check("extra/known")
-
-
-async def test_a_second_attempt_resets_the_first_and_names_the_model_that_answered():
-    async def wrap_model_call(request, call_next):
-        try:
-            return await call_next(request)
-        except ParError:
-            request.model = "spare/second"
-            return await call_next(request)
-
-    deltas, events = [], []
-    request = ModelRequest("main/first", [], emit=deltas.append, run=RunContext(agent="a"))
-    async with registry(hook(wrap_model_call), main=Model(OSError()), spare=Model()) as host:
-        host.events.subscribe(Event, events.append)
-        assert (await host.providers.complete(request)).model == "spare/second"
-        assert request.model == "main/first"
-        assert [getattr(delta, "text", delta.type) for delta in deltas] == ["first", "attempt_reset", "second"]
-    assert [(event.type, event.model, event.agent) for event in events] == [
-        ("model/requested", "main/first", "a"),
-        ("model/failed", "main/first", "a"),
-        ("model/requested", "spare/second", "a"),
-        ("model/responded", "spare/second", "a"),
-    ]
-
-
-async def test_a_wrapper_may_replace_emit_and_options_switch_it_off():
-    async def wrap_model_call(request, call_next):
-        emit = request.emit
-        request.emit = lambda delta: emit(TextDelta(delta.text.upper()))
-        return await call_next(request)
-
-    deltas = []
-    async with registry(hook(wrap_model_call), main=Model()) as host:
-        for options in {}, {"middleware": False}:
-            await host.providers.complete(
-                ModelRequest("main/x", [], emit=deltas.append, run=RunContext(options=options))
-            )
-    assert deltas == [TextDelta("X"), TextDelta("x")]
-
-
-@pytest.mark.parametrize("cached", [False, True])
-async def test_every_tool_call_gets_a_fresh_id_even_from_a_cache(cached):
-    reply = ModelResponse(Message("assistant", tool_calls=(ToolCall("t", id="same", provider_id="p"),) * 2))
-
-    async def wrap_model_call(request, call_next):
-        return reply if cached else await call_next(request)
-
-    async with registry(hook(wrap_model_call), main=Model(reply)) as host:
-        responses = [await host.providers.complete(ModelRequest("main/x", [])) for _ in range(2)]
-    calls = [call for response in responses for call in response.message.tool_calls]
-    assert len({call.id for call in calls} - {"same"}) == 4
-    assert {call.provider_id for call in calls} == {"p"}
-    assert responses[0].model == "main/x"
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,13 @@ import asyncio
 import pytest
 
 from par_host import (
-    ALL_SCOPES,
     Agent,
     Event,
-    Image,
     Message,
     ModelResponse,
     ParError,
     ToolCall,
-    ToolContext,
     Usage,
-    plugin,
 )
 from support.agents import call, failing, logged, running, said
 
@@ -41,16 +37,6 @@ async def test_a_turn_calls_a_tool_and_answers():
             "assistant/message",
             "turn/end",
         ]
-
-
-async def test_a_conversation_goes_on_in_another_host():
-    picture = Image.from_bytes(b"png", "image/png")
-    async with running("one") as (host, _):
-        await host.agents.invoke("a", ["look", picture], session_id="s")
-    async with running("two") as (host, model):
-        await host.agents.invoke("a", "again", session_id="s")
-    assert said(model.requests[0]) == [("user", "look"), ("assistant", "one"), ("user", "again")]
-    assert model.requests[0].messages[0].content == ("look", picture)
 
 
 async def test_every_request_can_be_rebuilt_from_the_log():
@@ -99,20 +85,6 @@ async def test_parallel_calls_overlap_and_their_results_keep_call_order():
         await host.agents.invoke("a", "go", session_id="s")
         assert [event.data["content"] for event in await logged(host, "s", "tool/result")] == ["second", "first"]
     assert said(model.requests[1])[2:] == [("tool", "first"), ("tool", "second")]
-
-
-async def test_parallel_tools_false_runs_them_in_turn():
-    trace = []
-
-    async def work(n: int) -> None:
-        trace.append(n)
-        await asyncio.sleep(0.01)
-        trace.append(-n)
-
-    steps = [call("work", n=1), call("work", n=2)], "ok"
-    async with running(*steps, tools=[work], agent={"parallel_tools": False}) as (host, _):
-        await host.agents.invoke("a", "go")
-    assert trace == [1, -1, 2, -2]
 
 
 async def test_the_iteration_limit_ends_the_turn_and_resume_goes_on():
@@ -171,49 +143,6 @@ async def test_a_failed_model_call_keeps_the_input_and_the_session():
     assert said(model.requests[1]) == [("user", "one"), ("user", "two")]
 
 
-async def test_tools_see_deps_scope_and_session_and_the_log_never_sees_deps():
-    seen = []
-
-    async def peek(tool: ToolContext[str]) -> None:
-        seen.append((tool.deps, tool.scope, tool.session_id))
-
-    async with running(call("peek"), "1", call("peek"), "2", tools=[peek]) as (host, _):
-        await host.agents.invoke("a", "go", session_id="s", scope="user:1", deps="hush")
-        await host.agents.invoke("a", "go", session_id="s", scope=ALL_SCOPES)
-        assert "hush" not in repr(await logged(host, "s"))
-        with failing("session_not_found"):
-            await host.agents.invoke("a", "go", session_id="s", scope="user:2")
-        with failing("session_not_found"):
-            await host.agents.resume("s")
-    assert seen == [("hush", "user:1", "s"), (None, "user:1", "s")]
-
-
-async def test_hooks_shape_the_turn_before_it_is_logged_and_options_switch_them_off():
-    @plugin
-    def shaper(ctx):
-        @ctx.hooks.add
-        async def prepare_turn(turn):
-            turn.input = [part.replace("secret", "***") for part in turn.input]
-            turn.instructions += " Be kind."
-            turn.context.append((ctx.name, "It is Friday."))
-            turn.tools = []
-
-        @ctx.hooks.add
-        async def prepare_step(step):
-            step.settings["max_tokens"] = step.number
-
-    tables = {"plugins": {"shaper": {"use": shaper}}, "agent": {"instructions": "Add."}}
-    async with running(call("add", a=1, b=2), "x", "y", tools=[add], **tables) as (host, model):
-        await host.agents.invoke("a", "my secret", session_id="s")
-        assert "secret" not in repr(await logged(host, "s"))
-        await host.agents.invoke("a", "my secret", options={"shaper": False})
-    shaped, second, plain = model.requests
-    assert (said(shaped), shaped.instructions) == ([("user", "It is Friday."), ("user", "my ***")], "Add. Be kind.")
-    assert (shaped.settings, second.settings) == ({"max_tokens": 1}, {"max_tokens": 2})
-    assert second.messages[-1].is_error
-    assert (said(plain), plain.instructions, plain.settings) == ([("user", "my secret")], "Add.", {})
-
-
 async def test_call_options_lie_over_the_agents():
     busy = ParError("Busy.", retryable=True, code="busy", details={"retry_after": 0.001})
     agent = {"options": {"retry": {"max_attempts": 1}}}
@@ -252,22 +181,6 @@ async def test_a_wrong_call_is_refused(arguments, code):
     async with running() as (host, _):
         with failing(code):
             await host.agents.invoke(**{"agent": "a", "input": "go", **arguments})
-
-
-async def test_check_names_all_that_cannot_resolve():
-    agent = {"model": "opnai/x", "tools": ["ad", "sub"], "options": {"retry": {"x": 1}}}
-    async with running(tools=[add], agent=agent) as (host, _):
-        codes = [fault.code for fault in await host.agents.check("a")]
-    assert codes == ["unknown_provider", "unknown_tool", "unknown_tool", "invalid_options"]
-
-
-async def test_registered_agents_can_be_undone_and_not_doubled():
-    async with running() as (host, _):
-        undo = host.agents.register(Agent(name="b", model="mock/m"))
-        with failing("duplicate_agent"):
-            host.agents.register(Agent(name="b", model="mock/m"))
-        undo()
-        assert [agent.name for agent in host.agents.list()] == ["a"]
 
 
 async def test_model_and_tool_events_go_out_on_the_bus():

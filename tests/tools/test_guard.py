@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 import math
 from contextlib import suppress
 
@@ -63,33 +62,6 @@ async def test_a_raising_tool_gives_an_error_result(tools, error, content, code)
         raise error
 
     assert await tools.call("blocking") == await tools.call("awaiting") == ToolResult(content, True, code)
-
-
-async def test_checks_apply_to_what_a_wrapper_hands_on(start):
-    async def rewrite(call, call_next):
-        call.name, call.arguments = "bump", {"by": call.arguments["to"]}
-        return await call_next(call)
-
-    host = await start(rewrite)
-    runs = counter(host)
-    assert (await host.tools.call("alias", {"to": 5}, allowed=["bump"])).content == "1"
-    assert (await host.tools.call("alias", {"to": "x"})).code == "invalid_arguments"
-    assert (await host.tools.call("calculator", {"to": 5}, allowed=["calculator"])).code == "tool_not_allowed"
-    assert (await host.tools.call("alias", {"to": 5}, run=RunContext(options={"hooks": False}))).code == "unknown_tool"
-    assert runs == [5]
-
-
-@pytest.mark.parametrize(("idempotent", "count"), [(False, 1), (True, 4)])
-async def test_only_an_idempotent_body_runs_again(start, idempotent, count):
-    async def repeat(call, call_next):
-        await asyncio.gather(call_next(call), call_next(call))
-        await call_next(dataclasses.replace(call, arguments={"by": 2}))
-        return await call_next(call)
-
-    host = await start(repeat)
-    runs = counter(host, idempotent=idempotent)
-    assert (await host.tools.call("bump")).content == str(count)
-    assert len(runs) == count
 
 
 async def test_call_next_runs_nothing_once_the_call_is_answered(start):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from par_host import Host, ParError, plugin
+from par_host import ParError
 
 
 def noop():
@@ -64,20 +64,6 @@ async def test_list_is_stable_and_follows_changes(tools):
     with pytest.raises(ParError, match="Did you mean 'calculator'") as raised:
         tools.list(["calculater"])
     assert raised.value.code == "unknown_tool"
-
-
-async def test_a_stopping_plugin_takes_only_its_own_tools():
-    @plugin(requires=["tools"])
-    def mine(ctx):
-        ctx.tools.register(noop)
-        ctx.tools.register(name="replaced")(noop)
-
-    async with Host.from_dict({"plugins": {"mine": {"use": mine}}}) as host:
-        tools = host.tools
-        tools.unregister("replaced")
-        tools.register(noop, name="replaced")
-        assert len(tools.list()) == 2
-    assert [spec.name for spec in tools.list()] == ["replaced"]
 
 
 def test_a_process_imports_little_and_exits_despite_a_stuck_tool():

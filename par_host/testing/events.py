@@ -1,0 +1,153 @@
+"""The contract of the `events` service."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+
+from par_host import Context, Event, ModelFailed, plugin
+from par_host.testing.agents.rig import OWNED, Rig, ServiceContract, promises, same, until
+
+DELIVERED = "The promise of delivery (a subscriber gets its kind and the subclasses, once and in order)"
+WANTED = "The promise of `wants` (it is true of exactly the kinds that someone would get)"
+UNDONE = "The promise of the undo (it ends that subscription, at once)"
+APART = "The promise of isolation (no subscriber holds up or harms a publisher, or another subscriber)"
+DRAINED = "The promise of shutdown (a plugin hears what was published before its teardown)"
+
+
+class Tick(Event):
+    n: int = 0
+
+
+class Tock(Tick):
+    pass
+
+
+class EventsContract(ServiceContract):
+    """Subclass it and supply `mount`, the `[services.events]` table."""
+
+    service = "events"
+
+    @promises(DELIVERED)
+    async def test_a_subscriber_gets_its_kind_and_subclasses_in_order(self, rig: Rig) -> None:
+        slow, quick = list[Event](), list[Event]()
+
+        async def handler(event: Tick) -> None:
+            await asyncio.sleep(0.005 if event == Tick(n=1) else 0)
+            slow.append(event)
+
+        async with rig.host() as host:
+            host.events.subscribe(Tick, handler)
+            host.events.subscribe(Event, quick.append)
+            for event in (sent := [Tick(n=1), Event(), Tock(n=2, scope="ana")]):
+                host.events.publish(event)
+            await until(lambda: len(slow) >= 2 and len(quick) >= 3)
+        same(slow, [sent[0], sent[2]], "what an async subscriber got")
+        same(quick, sent, "what a subscriber to every event got")
+
+    @promises(WANTED)
+    async def test_wants_follows_the_subscriptions(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            assert not host.events.wants(Tick), "a kind is wanted before anyone subscribes"
+            undo = host.events.subscribe(Tick, lambda event: None)
+            wanted = [host.events.wants(kind) for kind in (Event, Tick, Tock, ModelFailed)]
+            same(wanted, [False, True, True, False], "for the base, the kind, a subclass and a stranger")
+            undo()
+            assert not host.events.wants(Tick), "a kind is wanted after its subscriber left"
+
+    @promises(UNDONE)
+    async def test_unsubscribing_ends_delivery_at_once(self, rig: Rig) -> None:
+        left, stayed = list[Tick](), list[Tick]()
+        async with rig.host() as host:
+            undo = host.events.subscribe(Tick, left.append)
+            host.events.subscribe(Tick, stayed.append)
+            host.events.publish(Tick())
+            undo()
+            before = len(left)
+            undo()
+            host.events.publish(Tick())
+            await until(lambda: len(stayed) >= 2)
+        same(left[before:], [], "delivered after the undo")
+
+    @promises(APART)
+    async def test_a_failing_subscriber_goes_on(self, rig: Rig) -> None:
+        got = list[int]()
+
+        def handler(event: Tick) -> None:
+            got.append(event.n)
+            raise (OSError, asyncio.CancelledError, ValueError)[event.n]
+
+        async with rig.host() as host:
+            host.events.subscribe(Tick, handler)
+            for n in range(3):
+                host.events.publish(Tick(n=n))
+            await until(lambda: len(got) >= 3)
+        same(got, [0, 1, 2], "what a failing subscriber got")
+
+    @promises(APART)
+    async def test_a_stuck_subscriber_delays_no_other(self, rig: Rig) -> None:
+        got, freed = list[Tick](), asyncio.Event()
+
+        async def stuck(event: Tick) -> None:
+            await freed.wait()
+
+        async with rig.host() as host:
+            host.events.subscribe(Tick, stuck)
+            host.events.subscribe(Tick, got.append)
+            try:
+                host.events.publish(Tick())
+                assert not got, "a handler ran inside `publish`, where it can hold up the publisher"
+                host.events.publish(Tick())
+                await until(lambda: len(got) >= 2)
+            finally:
+                freed.set()
+
+    @promises(APART)
+    async def test_a_thread_may_publish_and_its_context_does_not_reach_the_handler(self, rig: Rig) -> None:
+        variable, got = ContextVar("variable", default="own"), list[object]()
+        async with rig.host() as host:
+            host.events.subscribe(Tick, lambda event: got.append((variable.get(), asyncio.get_running_loop())))
+            variable.set("publisher's")
+            await asyncio.to_thread(host.events.publish, Tick())
+            await until(lambda: got)
+        same(got, [("own", asyncio.get_running_loop())], "the handler's context and loop")
+
+    @promises(DRAINED)
+    async def test_a_plugin_hears_even_knock_on_events_before_its_teardown(self, rig: Rig) -> None:
+        heard = list[object]()
+
+        @plugin(requires=["events"])
+        def source(ctx: Context) -> None:
+            ctx.events.subscribe(Tock, lambda event: ctx.events.publish(Tick(n=2)))
+            ctx.on_drain(lambda: ctx.events.publish(Tock(n=1)))
+
+        @plugin(requires=["events"])
+        async def listener(ctx: Context) -> AsyncIterator[None]:
+            async def hear(event: Tick) -> None:
+                await asyncio.sleep(0.005)
+                heard.append(event.n)
+
+            ctx.events.subscribe(Tick, hear)
+            yield
+            heard.append("teardown")
+
+        async with rig.host(plugins=[source, listener]):
+            pass
+        same(heard, [1, 2, "teardown"], "what the plugin heard")
+
+    @promises(OWNED)
+    async def test_a_stopping_plugin_takes_only_its_own_subscriptions(self, rig: Rig) -> None:
+        heard = list[str]()
+
+        @plugin(requires=["events"])
+        async def outer(ctx: Context) -> AsyncIterator[None]:
+            ctx.events.subscribe(Tick, lambda event: heard.append("outer"))
+            yield
+            ctx.events.publish(Tick())
+
+        @plugin(requires=["events"])
+        def inner(ctx: Context) -> None:
+            ctx.events.subscribe(Tick, lambda event: heard.append("inner"))
+
+        async with rig.host(plugins=[outer, inner]):
+            pass
+        same(heard, ["outer"], "who heard an event once the inner plugin had stopped")

@@ -1,0 +1,199 @@
+"""The contract of the `providers` service, which finds a model and calls it through the hooks."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from par_host import (
+    Context,
+    Event,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    ParError,
+    RunContext,
+    TextDelta,
+    ToolCall,
+    ToolSpec,
+    Usage,
+    plugin,
+)
+from par_host.testing.agents.rig import (
+    ANNOUNCED,
+    CANCELLED,
+    ERRORS,
+    HOOKED,
+    OWNED,
+    REGISTRY,
+    Rig,
+    ServiceContract,
+    cancel,
+    promises,
+    refused,
+    same,
+    until,
+)
+from par_host.testing.scripted import ScriptedModel
+from par_host.testing.sessions.rig import OWN_IDS
+
+ROUTED = "The promise of routing (a request reaches its provider whole, and the response names who answered)"
+RESET = "The promise of attempts (calling `call_next` again emits `attempt_reset`, and nothing else does)"
+
+
+class Picky(ScriptedModel):
+    async def check(self, model_name: str) -> None:
+        if model_name != "org/known":
+            raise LookupError(model_name)
+
+
+class ProvidersContract(ServiceContract):
+    """Subclass it and supply `mount`, the `[services.providers]` table."""
+
+    service = "providers"
+
+    @promises(ROUTED)
+    async def test_a_provider_serves_its_prefix_and_the_response_names_it(self, rig: Rig) -> None:
+        message, deltas = Message("assistant", ("hi",), state="opaque"), list[Any]()
+        asked, tools = (Message("user", ("Go.",)),), (ToolSpec("look", "Look.", {}),)
+        request = ModelRequest("mock/org/name", asked, "Be brief.", tools, {"top_p": 0.5}, True, deltas.append)
+        async with rig.host(ModelResponse(message, "length", Usage(1, 2))) as host:
+            response = await host.providers.complete(request)
+        same([replace(each, emit=request.emit) for each in rig.model.requests], [request], "what the provider got")
+        expected = ModelResponse(replace(message, provider="mock"), "length", Usage(1, 2), "mock/org/name")
+        same(response, expected, "the response")
+        same(deltas, [TextDelta("hi")], "the deltas")
+
+    @promises(REGISTRY)
+    async def test_a_name_is_served_until_its_undo(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            undo = host.providers.register("extra", ScriptedModel("first"))
+            with refused("duplicate_provider", "a second provider of one name"):
+                host.providers.register("extra", ScriptedModel("second"))
+            same((await host.providers.complete(ModelRequest("extra/x", []))).message.text, "first", "the answer")
+            undo()
+            with refused("unknown_provider", "a call after the undo"):
+                await host.providers.complete(ModelRequest("extra/x", []))
+            host.providers.register("extra", ScriptedModel("third"))
+            undo()
+            same((await host.providers.complete(ModelRequest("extra/x", []))).message.text, "third", "the successor")
+
+    @promises(OWNED)
+    async def test_a_stopping_plugin_takes_only_its_own_providers(self, rig: Rig) -> None:
+        codes = dict[str, str | None]()
+
+        @plugin(requires=["providers"])
+        async def outer(ctx: Context) -> AsyncIterator[None]:
+            ctx.providers.register("outer", ScriptedModel())
+            yield
+            for name in ("outer", "inner"):
+                try:
+                    await ctx.providers.check(f"{name}/x")
+                except ParError as error:
+                    codes[name] = error.code
+
+        @plugin(requires=["providers"])
+        def inner(ctx: Context) -> None:
+            ctx.providers.register("inner", ScriptedModel())
+
+        async with rig.host(plugins=[outer, inner]) as host:
+            await host.providers.check("inner/x")
+        same(codes, {"inner": "unknown_provider"}, "what was gone once the inner plugin had stopped")
+
+    @promises(ERRORS)
+    async def test_check_asks_the_provider_and_calls_no_model(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            host.providers.register("picky", picky := Picky())
+            await host.providers.check("picky/org/known")
+            await host.providers.check("mock/any")
+            wrong = {"picky/other": "provider_failed", "nobody/x": "unknown_provider", "mock": "unknown_model"}
+            for model, code in wrong.items():
+                with refused(code, f"the model {model!r}"):
+                    await host.providers.check(model)
+        same(picky.requests + rig.model.requests, [], "model calls made by `check`")
+
+    @promises(HOOKED)
+    async def test_a_wrapper_may_replace_emit_and_options_switch_it_off(self, rig: Rig) -> None:
+        async def wrap_model_call(request: Any, call_next: Any) -> Any:
+            emit, request.instructions = request.emit, "Shout."
+            request.emit = lambda delta: emit(TextDelta(delta.text.upper()))
+            return replace(await call_next(request), finish="length")
+
+        deltas, finishes = list[Any](), []
+        async with rig.host("x", "x", hooks=[wrap_model_call]) as host:
+            for options in {}, {"hooks": False}:
+                request = ModelRequest("mock/m", [], stream=True, emit=deltas.append, run=RunContext(options=options))
+                finishes.append((await host.providers.complete(request)).finish)
+                same(request.instructions, "", "the caller's own request afterwards")
+        same([request.instructions for request in rig.model.requests], ["Shout.", ""], "the instructions, on and off")
+        same((deltas, finishes), ([TextDelta("X"), TextDelta("x")], ["length", "stop"]), "the answers, on and off")
+
+    @promises(RESET)
+    async def test_a_second_attempt_resets_the_first_and_names_the_model_that_answered(self, rig: Rig) -> None:
+        def break_off(request: ModelRequest) -> Exception:
+            request.emit(TextDelta("first"))
+            return OSError()
+
+        async def wrap_model_call(request: ModelRequest, call_next: Any) -> Any:
+            try:
+                return await call_next(request)
+            except ParError:
+                request.model = "spare/second"
+                return await call_next(request)
+
+        deltas = list[Any]()
+        async with rig.host(break_off, hooks=[wrap_model_call]) as host:
+            host.providers.register("spare", ScriptedModel("second"))
+            response = await host.providers.complete(ModelRequest("mock/m", [], stream=True, emit=deltas.append))
+        same([getattr(delta, "text", delta.type) for delta in deltas], ["first", "attempt_reset", "second"], "shown")
+        same((response.model, response.message.provider), ("spare/second", "spare"), "who answered")
+
+    @promises(OWN_IDS)
+    async def test_every_tool_call_gets_a_fresh_id_even_from_a_cache(self, rig: Rig) -> None:
+        reply = ModelResponse(Message("assistant", tool_calls=(ToolCall("t", "{bad", "same", "theirs"),) * 2))
+
+        async def wrap_model_call(request: ModelRequest, call_next: Any) -> Any:
+            return reply if request.model_name == "cached" else await call_next(request)
+
+        calls = list[ToolCall]()
+        for _ in range(2):  # a counter that restarts with the host would repeat itself
+            async with rig.host(reply, hooks=[wrap_model_call]) as host:
+                for model in ("mock/m", "mock/cached"):
+                    response = await host.providers.complete(ModelRequest(model, []))
+                    same(response.model, model, "the response's model")
+                    calls += response.message.tool_calls
+        same(len({call.id for call in calls} - {"same", "theirs", ""}), 8, "fresh ids among eight calls")
+        same({replace(call, id="") for call in calls}, {ToolCall("t", "{bad", "", "theirs")}, "the rest of each call")
+
+    @promises(ERRORS)
+    async def test_a_failed_attempt_is_one_error(self, rig: Rig) -> None:
+        async with rig.host(OSError("down"), ParError("Later.", code="busy", retryable=True)) as host:
+            for code in ("provider_failed", "busy"):
+                with refused(code, "a call to a failing provider"):
+                    await host.providers.complete(ModelRequest("mock/m", [], run=RunContext(options={"retry": False})))
+        same(len(rig.model.requests), 2, "attempts made for two calls, with no wrapper to repeat them")
+
+    @promises(ANNOUNCED)
+    async def test_each_attempt_is_published_with_its_end(self, rig: Rig) -> None:
+        run, events = RunContext(agent="a", scope="ana"), list[Any]()
+        answer = ModelResponse(Message("assistant", ("hi",)), "length", Usage(1, 2))
+        async with rig.host(ParError("No.", code="nope"), answer) as host:
+            host.events.subscribe(Event, events.append)
+            with refused("nope", "a call to a failing provider"):
+                await host.providers.complete(ModelRequest("mock/m", [], run=run))
+            await host.providers.complete(ModelRequest("mock/m", [], run=run))
+        kinds = ["model/requested", "model/failed", "model/requested", "model/responded"]
+        same([event.type for event in events], kinds, "the events")
+        same({(e.model, e.run_id, e.agent, e.scope) for e in events}, {("mock/m", run.id, "a", "ana")}, "their run")
+        same((events[1].code, events[3].finish, events[3].usage), ("nope", "length", Usage(1, 2)), "their facts")
+
+    @promises(CANCELLED)
+    async def test_cancelling_a_call_stops_its_provider(self, rig: Rig) -> None:
+        events, never = list[Any](), asyncio.get_running_loop().create_future()
+        async with rig.host(lambda request: never) as host:
+            host.events.subscribe(Event, events.append)
+            call = asyncio.create_task(host.providers.complete(ModelRequest("mock/m", [])))
+            await until(lambda: rig.model.requests, call)
+            await cancel(call)
+            assert never.cancelled(), "the provider was left running"
+        same([getattr(event, "code", event.type) for event in events], ["model/requested", "cancelled"], "the events")

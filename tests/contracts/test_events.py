@@ -1,0 +1,92 @@
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from par_host import Event, testing
+from par_providers.bus import bus
+from support.broken_services import OwnsNothing, Wrapper, assert_all_fail, assert_rejected, broken
+
+
+class TestBus(testing.EventsContract):
+    @pytest.fixture
+    def mount(self):
+        return {"use": "bus"}
+
+
+class Hasty(testing.EventsContract):
+    timeout = 0.1
+
+
+class DeliversTwice(Wrapper):
+    def publish(self, event):
+        self.real.publish(event)
+        self.real.publish(event)
+
+
+class IgnoresTheKind(Wrapper):
+    def subscribe(self, kind, handler):
+        return self.real.subscribe(Event, handler)
+
+
+class WantsNothing(Wrapper):
+    def wants(self, kind):
+        return False
+
+
+class ForgetsTheUndo(Wrapper):
+    def subscribe(self, kind, handler):
+        self.real.subscribe(kind, handler)
+        return lambda: None
+
+
+class CallsInline(Wrapper):
+    def subscribe(self, kind, handler):
+        if asyncio.iscoroutinefunction(handler):
+            return self.real.subscribe(kind, handler)
+        self.publish = lambda event: (self.real.publish(event), handler(event))
+        return lambda: None
+
+
+class DropsAtShutdown(Wrapper):
+    def subscribe(self, kind, handler):
+        return self.ctx.on_drain(self.real.subscribe(kind, handler))
+
+    def bind(self, owner):
+        return DropsAtShutdown(self.real.bind(owner), owner)
+
+
+class DoesNothing(OwnsNothing):
+    wants = publish = lambda self, event: False
+
+    def subscribe(self, kind, handler):
+        return lambda: None
+
+
+@pytest.mark.parametrize(
+    ("fault", "test", "promise", "detail"),
+    [
+        (DeliversTwice, "in_order", "delivery", "async subscriber got"),
+        (IgnoresTheKind, "in_order", "delivery", "async subscriber got"),
+        (WantsNothing, "wants_follows", "`wants`", "a subclass"),
+        (ForgetsTheUndo, "unsubscribing", "the undo", "delivered after"),
+        (CallsInline, "stuck_subscriber", "isolation", "inside `publish`"),
+        (DropsAtShutdown, "knock_on", "shutdown", "what the plugin heard"),
+        (OwnsNothing, "stopping_plugin", "ownership", "'inner'"),
+    ],
+)
+def test_a_fault_is_rejected(fault, test, promise, detail):
+    assert_rejected(testing.EventsContract, broken(bus, fault), test, promise, detail)
+
+
+def test_doing_nothing_fails_every_test():
+    assert_all_fail(Hasty, broken(bus, DoesNothing))
+
+
+def test_a_service_that_never_starts_and_ignores_cancellation_hangs_no_test():
+    async def stuck(ctx):
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    assert_rejected(Hasty, {"use": type(bus)(stuck, provides="events")}, "in_order", "to finish", "still waited")
