@@ -40,6 +40,9 @@ class Deprecation:
         vars(wrapper)["deprecation"] = self
         return cast(F, wrapper)
 
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {**handler(schema), "deprecated": True}
+
     def note(self, name: str, category: type[Warning], watchers: list["Watcher"], stacklevel: int = 2) -> None:
         for watcher in list(watchers):
             watcher.tell(name, self)

@@ -17,7 +17,7 @@ from par_host.kernel.host import Host, compose
 from par_host.kernel.mounts import Mount
 
 if TYPE_CHECKING:
-    from par_host.kernel.explain import Setting
+    from par_host.explain import Setting
 
 # C0 and C1 controls but tab and newline, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -57,7 +57,7 @@ class Invocation:
 
     def explain(self) -> Sequence["Setting"]:
         """Each `key` with its `value`, `origin` and `variables`, secrets hidden. It works on a faulty composition."""
-        from par_host.kernel.explain import TracedComposition
+        from par_host.explain import TracedComposition
 
         composition = TracedComposition(self.files[0].absolute().parent)
         for file in self.files:

@@ -83,4 +83,5 @@ async def test_a_config_key_warns_only_when_it_is_set():
         assert await events_of({"client": {"use": client, "servers": {"a": {}}}}) == []
     with pytest.warns(FutureWarning, match=r"plugins\.client\.servers\.a\.addr is deprecated"):
         (event,) = await events_of({"client": {"use": client, "servers": {"a": {"addr": "x"}}}})
+    assert Server.model_json_schema()["properties"]["addr"]["deprecated"]
     assert event.name == "The key plugins.client.servers.a.addr"

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,10 +12,6 @@ from par_host.services.messages import Image, Input, Usage
 from par_host.services.runs import RunContext, RunEvent
 from par_host.services.sessions import AnyScope, LogicalSession
 from par_host.services.tools import ToolSpec
-
-
-class _Definition(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
 
 class _ParErrors(type(BaseModel)):  # type: ignore[misc]
@@ -29,12 +25,22 @@ class _ParErrors(type(BaseModel)):  # type: ignore[misc]
             raise ParError(f"This {cls.__name__} is not valid ({faults}).", remedy="Correct these fields.") from None
 
 
-class Agent(_Definition, metaclass=_ParErrors):
+if TYPE_CHECKING:  # a metaclass of our own would hide the fields from a type checker
+    _Definition = BaseModel
+else:
+
+    class _Definition(BaseModel, metaclass=_ParErrors, defer_build=True):
+        pass
+
+
+class Agent(_Definition):
     """The same as an `[agents.<name>]` table."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: str = Field(min_length=1)
     model: str = Field(pattern=r"^[^/]+/.+", description='"<provider>/<model>", such as "openai/gpt-5".')
-    instructions: str = ""
+    instructions: str = Field(default="", description="The system prompt.")
     tools: Sequence[str] = Field(default=(), description="Tool names, or patterns with `*`.")
     options: Mapping[str, Any] = Field(default_factory=dict, description="By mount: its options, or false for off.")
     max_iterations: int = Field(default=25, ge=1, description="The most model calls in one run.")

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from par_host import redaction
 from par_host.errors import ParError
-from par_host.kernel import redaction
 from par_host.kernel.composition import SECTIONS, Composition, Key, Origin
 from par_host.kernel.environment import _REFERENCE, MAX_DEPTH, Environment
 from par_host.kernel.mounts import Mount
