@@ -3,12 +3,11 @@
 import json
 import os
 import shutil
-import sys
 import tomllib
 
 import pytest
 
-from support.packaging import ROOT, built_wheel, call, empty_venv
+from support.packaging import ROOT, built_wheel, empty_venv
 from support.postgres import postgres_dsn
 from support.redis import redis_program, redis_server
 
@@ -19,14 +18,20 @@ EXAMPLES = ROOT / "examples"
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
     folder, needs = tmp_path_factory.mktemp("examples"), set()
-    for name in ("audit", "redis_store"):
-        source = shutil.copytree(EXAMPLES / name, folder / name, ignore=shutil.ignore_patterns("build", "*.egg-info"))
-        call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, source)
-        project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
-        needs |= {*project["dependencies"], *project["optional-dependencies"]["test"]} - {"par-host"}
+    litter = shutil.ignore_patterns("build", "*.egg-info")
+    sources = [shutil.copytree(EXAMPLES / name, folder / name, ignore=litter) for name in ("audit", "redis_store")]
+    for source in sources:
+        file = tomllib.loads((source / "pyproject.toml").read_text())
+        project = file["project"]
+        needs |= {
+            *file["build-system"]["requires"],
+            *project["dependencies"],
+            *project["optional-dependencies"]["test"],
+        }
     venv = empty_venv(tmp_path_factory)
     host = f"{built_wheel(tmp_path_factory)}[postgres]"
-    venv.install("--no-compile", "--constraint", ROOT / "constraints.txt", host, *needs)
+    venv.install("--no-compile", "--constraint", ROOT / "constraints.txt", host, *needs - {"par-host"})
+    venv.run("pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, *sources)
     return venv.install("--no-index", "--no-deps", *folder.glob("*.whl"))
 
 
@@ -34,6 +39,7 @@ def own_tests(venv, name, **env):
     """Run from a copy without the package's source, so that only the installed one can be imported."""
     shutil.copytree(EXAMPLES / name / "tests", "tests")
     shutil.copy(EXAMPLES / name / "pyproject.toml", ".")
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # or each process that the tests start would compile everything again
     return venv.run("pytest", "-v", "--basetemp", "temporary", "tests", env=env).stdout
 
 
