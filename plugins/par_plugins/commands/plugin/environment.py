@@ -1,7 +1,7 @@
 """A throwaway virtual environment, in which the name par-host can only mean the running one.
 
-Every installer call carries the constraint `par-host @ <a local wheel>`. So whoever asks for par-host (the plugin, a
-dependency of it or its build, with any extras or version) gets that wheel or a conflict, and no index is asked.
+Every install names a local wheel of it, and every installer call is constrained to that wheel's unique version. So
+whoever asks for par-host (the plugin, a dependency or a build, with any extras or version) gets that or a conflict.
 """
 
 import asyncio
@@ -42,9 +42,12 @@ class Environment:
         self.uv = shutil.which("uv")
         self._work, self._folder = work, work / "venv"
         self._scripts = sysconfig.get_path("scripts", "venv", {"base": str(self._folder)})
-        self._host = this_host.pack(work).as_uri()
+        version = this_host.unique_version()
+        self._host = this_host.pack(work, version).as_uri()
         # As URLs, since both installers split some lists of paths at spaces.
-        self._only_this_host = self._constraints("host.txt", [])
+        self._only_this_wheel = self._constraints("wheel.txt", [f"par-host @ {self._host}"])
+        # An older pip crashes where a URL constraint meets an extra.
+        self._only_this_version = self._constraints("version.txt", [f"par-host=={version}"])
         self._same_versions = self._constraints("versions.txt", this_host.pins())
 
     @property
@@ -59,7 +62,9 @@ class Environment:
     async def build(self, source: Path, into: Path) -> Outcome:
         if self.uv:
             return await self.run(self.uv, "build", *self._uv_options(), "--wheel", "--out-dir", into, source)
-        return await self.run(self.python, "-I", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", into, source)
+        return await self.run(
+            self.python, "-I", "-m", "pip", "wheel", "--no-deps", "-f", self._work, "-w", into, source
+        )
 
     async def install(self, requirement: str, *, host: str = "par-host") -> Outcome:
         wanted = ("--constraint", self._same_versions, f"{host} @ {self._host}", requirement)
@@ -91,15 +96,15 @@ class Environment:
 
     def _constraints(self, name: str, lines: list[str]) -> str:
         path = self._work / name
-        path.write_text("\n".join([f"par-host @ {self._host}", *lines]), encoding="utf-8")
+        path.write_text("\n".join(lines), encoding="utf-8")
         return path.as_uri()
 
     def _uv_options(self) -> tuple[str, ...]:
-        return ("--python", self.python, "--no-sources", "--build-constraints", self._only_this_host)
+        return ("--python", self.python, "--no-sources", "--build-constraints", self._only_this_wheel)
 
     def _variables(self) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_UNSET)}
         for name in ("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"):  # which one reaches a build depends on pip's version
-            variables[name] = self._only_this_host
+            variables[name] = self._only_this_version
         path = os.pathsep.join([self._scripts, *os.get_exec_path()])
         return variables | {"PATH": path, "VIRTUAL_ENV": str(self._folder), "NO_COLOR": "1"}

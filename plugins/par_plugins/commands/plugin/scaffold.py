@@ -23,6 +23,8 @@ class Kind:
     line: str
     """What selects it in compose.toml."""
     usage: str
+    needs: str = ""
+    """Its dependencies after par-host, as they stand in pyproject.toml."""
 
 
 KINDS = {
@@ -31,6 +33,7 @@ KINDS = {
         "par_host.plugins",
         "[plugins.$name]",
         'An agent gets the tool when its `tools` hold `"${module}_greet"` or `"*"`.',
+        ', "pydantic>=2"',
     ),
     "storage": Kind(
         "A session store for par-host.",
@@ -42,7 +45,8 @@ KINDS = {
         "A model provider for par-host.",
         "par_host.providers",
         "[providers.$name]",
-        'An agent then asks for `model = "$name/echo"`.',
+        'An agent then asks for `model = "$name/echo"`. The answers are made offline until the table has a `url`.',
+        ', "httpx>=0.28", "pydantic>=2"',
     ),
 }
 _NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")

@@ -5,35 +5,41 @@ import hashlib
 import re
 import zipfile
 from contextlib import suppress
-from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
+from uuid import uuid4
 
 import importlib_metadata
 
-_PACKAGES = ("par_host", "par_plugins", "par_providers")
+
+def unique_version() -> str:
+    """This version with a random local label, which requirements ignore and no index can offer."""
+    return f"{importlib_metadata.version('par-host').partition('+')[0]}+check{uuid4().hex[:12]}"
 
 
-def pack(folder: Path) -> Path:
+def pack(folder: Path, version: str) -> Path:
     """Write a wheel of the very files that this process imports."""
     host = importlib_metadata.distribution("par-host")
     contents = {}
-    for package in _PACKAGES:
-        root = Path(str(files(package)))
-        for path in root.rglob("*"):
-            if path.is_file() and "__pycache__" not in (inner := path.relative_to(root)).parts:
-                contents[f"{package}/{inner.as_posix()}"] = path.read_bytes()
-    metadata = ["Metadata-Version: 2.1", "Name: par-host", f"Version: {host.version}"]
+    for name in (host.read_text("top_level.txt") or "").split():
+        if (spec := find_spec(name)) and spec.origin:
+            origin = Path(spec.origin)
+            root = origin.parent if spec.submodule_search_locations else origin
+            for path in (root, *root.rglob("*")):
+                if path.is_file() and "__pycache__" not in (inner := path.relative_to(root.parent)).parts:
+                    contents[inner.as_posix()] = path.read_bytes()
+    metadata = ["Metadata-Version: 2.1", "Name: par-host", f"Version: {version}"]
     metadata += [
         f"Provides-Extra: {extra}" for extra in importlib_metadata.metadata("par-host").get_all("Provides-Extra", [])
     ]
     metadata += [f"Requires-Dist: {requirement}" for requirement in host.requires or ()]
-    info = f"par_host-{host.version}.dist-info"
+    info = f"par_host-{version}.dist-info"
     contents[f"{info}/METADATA"] = "\n".join([*metadata, ""]).encode()
     contents[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: par\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     contents[f"{info}/entry_points.txt"] = (host.read_text("entry_points.txt") or "").encode()
     record = [f'"{name}",sha256={_digest(data)},{len(data)}\n' for name, data in contents.items()]
     contents[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    wheel = folder / f"par_host-{host.version}-py3-none-any.whl"
+    wheel = folder / f"par_host-{version}-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, data in contents.items():
             archive.writestr(name, data)
