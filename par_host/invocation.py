@@ -46,9 +46,24 @@ class Invocation:
         """The real one, even while a command sends stray prints elsewhere."""
         self._printed_json = False
 
-    def host(self, overrides: Mapping[str, Any] | None = None) -> Host:
-        """The host, checked but not started. The command's own `overrides` lie over those of `--set`."""
-        return Host.from_file(*self.files, overrides={**self.overrides, **(overrides or {})})
+    def host(self, overrides: Mapping[str, Any] | None = None, *, background: bool = True) -> Host:
+        """The host, checked but not started. The command's own `overrides` lie over those of `--set`.
+
+        Without `background` no `on_ready` is called, so no plugin begins work of its own, such as retention.
+        """
+        host = Host.from_file(*self.files, overrides={**self.overrides, **(overrides or {})})
+        host._background = background
+        return host
+
+    def sessions_host(self) -> Host:
+        """A host with the session services alone and no background work, so that no other plugin's fault counts."""
+        kept = {("services", name) for name in ("events", "session_storage", "sessions", "session_query")}
+        others = [mount for mount in self.selection()[0] if mount.key not in kept]
+        off = {f"{mount.section}.{json.dumps(mount.name, ensure_ascii=False)}.enabled": False for mount in others}
+        try:
+            return self.host(off, background=False)
+        except CompositionError:  # a store may require what another plugin provides
+            return self.host(background=False)
 
     def selection(self, *, load: bool = False) -> tuple[Sequence[Mount], Sequence[Fault]]:
         """The mounts, and the faults found on the way. It never raises, and imports the plugins only with `load`."""

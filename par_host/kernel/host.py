@@ -35,6 +35,7 @@ class Host(ServiceAccess):
             raise CompositionError(list(dict.fromkeys(composition.faults)))
         self._mounts = [mount for mount, _ in selected if mount in self._order]
         self._root, self._services = composition.root, {}
+        self._background = True  # a command of `par` may switch `on_ready` off
         self._life: Lifecycle | None = None
 
     @classmethod
@@ -60,7 +61,7 @@ class Host(ServiceAccess):
         """Start every plugin. If one fails, those that had started are stopped again."""
         if self._life and not self._life.task.done():
             raise ParError("The host is running already.", code="host_running", remedy="Close it first.")
-        self._life = Lifecycle(self._mounts, self._order, self._root)
+        self._life = Lifecycle(self._mounts, self._order, self._root, background=self._background)
         self._services = self._life.services
         await self._life.wait_started()
 

@@ -30,7 +30,7 @@ _inside: ContextVar[tuple["Lifecycle", ...]] = ContextVar("par_host.inside", def
 class Lifecycle:
     """One life of a host. One task leads it, whichever tasks start and close the host."""
 
-    def __init__(self, mounts: list[Mount], order: list[Mount], root: Path) -> None:
+    def __init__(self, mounts: list[Mount], order: list[Mount], root: Path, *, background: bool) -> None:
         self.services: dict[str, Any] = {}  # those that are up
         self._slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
         self._deprecations = Watcher()
@@ -40,7 +40,7 @@ class Lifecycle:
         self._failures: list[ParError] = []
         self._up: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
-        self.task = asyncio.create_task(self._live(order), name="par-host")
+        self.task = asyncio.create_task(self._live(order, background), name="par-host")
         self.task.add_done_callback(lambda _: self._deprecations.close())
 
     async def wait_started(self) -> None:
@@ -68,7 +68,7 @@ class Lifecycle:
             message = f"{len(failures)} cleanups failed:" + "".join(f"\n  - {failure}" for failure in failures)
             raise ParError(message, category="internal", code="plugin_stop_failed") from ExceptionGroup("", failures)
 
-    async def _live(self, order: list[Mount]) -> None:
+    async def _live(self, order: list[Mount], background: bool) -> None:
         _inside.set((*_inside.get(), self))  # every task that a plugin starts inherits this
         try:
             for mount in order:
@@ -76,7 +76,7 @@ class Lifecycle:
             self.hooks.check_pending()
             self._deprecations.publish_to(self.services.get("events"))
             for ctx, _, _ in self._started:
-                for callback in ctx._ready:
+                for callback in ctx._ready if background else ():
                     await _run(callback, ctx, "failed in on_ready", "plugin_start_failed")
             self._up.set_result(None)
             await self._closing.wait()

@@ -1,9 +1,22 @@
 """Fakes and contract suites, for applications and plugin authors."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from par_host.testing.scripted import ScriptedModel
+
+if TYPE_CHECKING:
+    from par_host.testing.agents import AgentsContract as AgentsContract
+    from par_host.testing.events import EventsContract as EventsContract
+    from par_host.testing.model_provider import ModelProviderContract as ModelProviderContract
+    from par_host.testing.model_provider import WantedReply as WantedReply
+    from par_host.testing.model_provider import serve_http as serve_http
+    from par_host.testing.plugin import PluginContract as PluginContract
+    from par_host.testing.providers import ProvidersContract as ProvidersContract
+    from par_host.testing.query import SessionQueryContract as SessionQueryContract
+    from par_host.testing.sessions import SessionsContract as SessionsContract
+    from par_host.testing.storage import StorageContract as StorageContract
+    from par_host.testing.tools import ToolsContract as ToolsContract
 
 __all__ = ["ScriptedModel"]
 

@@ -1,11 +1,10 @@
 """Count the model and tool calls of sessions, by outcome."""
 
-import json
 from argparse import ArgumentParser
 from collections import Counter
 
 from par_audit import Calls, Tally
-from par_host import DEFAULT_SCOPE, Host, Invocation, printable
+from par_host import DEFAULT_SCOPE, Invocation, printable
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,20 +13,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON value")
 
 
-def _reader(invocation: Invocation) -> Host:
-    """A host that only reads: it starts no feature, needs no model's key and runs no retention."""
-    overrides: dict[str, object] = {
-        f"{mount.section}.{json.dumps(mount.name)}.enabled": False
-        for mount in invocation.selection()[0]
-        if mount.section != "services" or mount.name not in ("events", "session_storage", "sessions")
-    }
-    return invocation.host(overrides | {"services.sessions.retention_days": None})
-
-
 async def run(invocation: Invocation) -> None:
     args = invocation.args
     total: Tally = Counter()
-    async with _reader(invocation) as host:
+    async with invocation.sessions_host() as host:  # it starts no feature, and needs no model's key
         audit = host.sessions.register_projection_port(Calls())
         for id in args.sessions or [id async for id in host.sessions.ids(scope=args.scope)]:
             total += await audit.state(id, scope=args.scope)  # by id, so it takes no lease and delays no turn

@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from par_host import AnyScope, Host, Invocation, ParError, SessionService
-from par_plugins.support.maintenance import sessions_host
 from par_plugins.support.terminal import count, note
 
 AT_ONCE = 32
@@ -29,7 +28,7 @@ _OF_ONE_SESSION = (
 async def copy(invocation: Invocation) -> int:
     """Copy every session to another composition's store. Run it again to resume, or to add what is new."""
     args = invocation.args
-    source, target = sessions_host(invocation), sessions_host(Invocation(args, [args.to]))
+    source, target = invocation.sessions_host(), Invocation(args, [args.to]).sessions_host()
     remedy = f"Give {args.to} a [services.session_storage] table that names another store, on disk or on a server."
     if (store := _store(target)) == _store(source):
         raise ParError(f"{args.to} names the store that is being copied.", code="wrong_call", remedy=remedy)

@@ -12,7 +12,6 @@ from typing import TextIO
 
 from par_host import Invocation, ParError, TraceLineage
 from par_plugins.commands.sessions.transcript import markdown
-from par_plugins.support.maintenance import sessions_host
 
 # JSON may hold these as they are, but they drive terminals, or end a line for some readers.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -21,7 +20,7 @@ _ESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 async def export(invocation: Invocation) -> None:
     """Write a session as JSON Lines or Markdown, in UTF-8."""
     args = invocation.args
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         if args.format == "markdown":
             lines = markdown(host, await host.session_query.query(TraceLineage(args.id, scope=args.scope)))
         else:

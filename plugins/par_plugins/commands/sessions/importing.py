@@ -10,7 +10,6 @@ from contextlib import aclosing
 from par_host import ALL_SCOPES, Imported, Invocation, ParError
 from par_plugins.commands.sessions.output import Failures, say
 from par_plugins.support import standard_input
-from par_plugins.support.maintenance import sessions_host
 from par_plugins.support.terminal import count, note
 
 MAX_LINE = 256 * 2**20
@@ -23,7 +22,7 @@ async def import_(invocation: Invocation) -> int:
     files, scope = args.files or ["-"], None if args.scope is ALL_SCOPES else args.scope
     if args.id is not None and len(files) > 1:
         raise _one_id()
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         for file in files:
             name = "standard input" if file == "-" else file
             try:

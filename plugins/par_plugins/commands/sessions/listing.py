@@ -6,7 +6,6 @@ from typing import Any
 
 from par_host import Invocation, ListSessions, SearchSessions, SumSessions, Totals, TraceLineage
 from par_plugins.commands.sessions.output import local_time, say
-from par_plugins.support.maintenance import sessions_host
 from par_plugins.support.terminal import brief, note, table
 
 SHOWN = 50
@@ -41,7 +40,7 @@ async def search(invocation: Invocation) -> None:
 async def stats(invocation: Invocation) -> None:
     """Count turns, tokens and time, of one session or of all that match."""
     args = invocation.args
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         if args.id is None:
             totals = await host.session_query.query(SumSessions(**_filters(invocation)))
         else:
@@ -65,7 +64,7 @@ async def _matches(invocation: Invocation, request: ListSessions) -> tuple[list[
     limit = invocation.args.limit or (None if invocation.args.json else SHOWN)
     request = replace(request, limit=min(limit + 1, _PAGE) if limit else _PAGE)
     found: list[Any] = []
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         while True:
             page = await host.session_query.query(request)
             found += page.items

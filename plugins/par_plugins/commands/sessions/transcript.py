@@ -19,7 +19,6 @@ from par_host import (
     printable,
 )
 from par_plugins.commands.sessions.output import local_time, say
-from par_plugins.support.maintenance import sessions_host
 from par_plugins.support.terminal import brief, table
 
 _PAGE = 512
@@ -38,7 +37,7 @@ class _Entry:
 async def show(invocation: Invocation) -> None:
     """Print a session's lineage and its transcript, with the seq of each event."""
     args = invocation.args
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         lineage = await host.session_query.query(TraceLineage(args.id, scope=args.scope))
         if args.json:
             events = [event async for event in _events(host, lineage.session)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from par_host import Damage, Invocation, ParError
 from par_plugins.commands.sessions.output import Failures, say
 from par_plugins.support.confirmation import confirm
-from par_plugins.support.maintenance import sessions_host, whole_host
+from par_plugins.support.maintenance import whole_host
 from par_plugins.support.terminal import brief, count, note
 
 _DELETED_AT_ONCE = 100
@@ -17,7 +17,7 @@ _DELETED_AT_ONCE = 100
 async def fork(invocation: Invocation) -> None:
     """Copy a session up to an event, and print the new id."""
     args = invocation.args
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         child = await host.sessions.fork(args.source, args.at, args.id, scope=args.scope)
         await host.sessions.close(child)
     say(invocation, child.id)
@@ -36,7 +36,7 @@ async def verify(invocation: Invocation) -> int:
     """Read whole logs, and report damage by id and position."""
     args, failures = invocation.args, Failures()
     findings = []
-    async with sessions_host(invocation) as host:
+    async with invocation.sessions_host() as host:
         ids = list(dict.fromkeys(args.ids)) or [id async for id in host.sessions.ids(scope=args.scope)]
         for id in ids:
             finding = _Finding(id)
