@@ -2,10 +2,10 @@
 
 import argparse
 import asyncio
-import importlib
 import io
 import logging
 import os
+import pkgutil
 import signal
 import sys
 import tomllib
@@ -168,7 +168,7 @@ def _find(name: str, commands: Sequence[InstalledPlugin]) -> InstalledPlugin:
 
 def _import(command: InstalledPlugin) -> Any:
     try:
-        module = importlib.import_module(command.target)
+        module = pkgutil.resolve_name(command.target if ":" in command.target else f"{command.target}:")
     except (Exception, SystemExit) as error:
         failure = ParError.wrap(error, f"The command {command.name!r}")
         cause = f"Cannot use {command}. {failure.message}"
@@ -203,7 +203,7 @@ def _summary(module: str) -> str:
     from importlib.machinery import PathFinder
     from importlib.util import find_spec
 
-    top, *below = module.split(".")
+    top, *below = module.partition(":")[0].split(".")
     try:
         spec: Any = find_spec(top)
         for name in below:

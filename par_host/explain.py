@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,9 @@ class TracedComposition(Composition):
             for name, table in tables.items():
                 model = configs.get((section, name)) if section in SECTIONS else entries.get(section)
                 found += self._walk((section, name), table, [model] if model else [], options)
-        return found
+        hidden = redaction.redact("any", [])  # a variable that is a secret in one place is one everywhere
+        secret = {name for setting in found if setting.value == hidden for name in setting.variables}
+        return [replace(one, value=hidden) if secret & one.variables.keys() else one for one in found]
 
     def _walk(self, key: Key, value: Any, hints: list[Any], options: Mapping[str, Any]) -> Iterator[Setting]:
         if not isinstance(value, dict) or not value:

@@ -57,6 +57,8 @@ def par_host_factory(
     sandbox = Sandbox(files, tmp_path_factory.mktemp("par"), par_model)
     sandbox.change(par_overrides)
     for marker in reversed(list(request.node.iter_markers("par_host"))):  # the nearest is laid last
+        if unknown := marker.kwargs.keys() - {"overrides", "instances"}:
+            pytest.fail(f"The par_host marker takes overrides= and instances=, not {min(unknown)}=.", pytrace=False)
         sandbox.change(*marker.args, **marker.kwargs)
     return sandbox.host
 

@@ -25,6 +25,8 @@ class ModelRequest:
     emit: Callable[[RunEvent], None] = field(default=ignore, repr=False)
     """Takes each delta. It never blocks and never raises."""
     run: RunContext = field(default_factory=RunContext)
+    output_schema: Mapping[str, Any] | None = None
+    """A JSON Schema that the final text should obey; tool calls stay possible. The caller still validates."""
 
     @property
     def provider(self) -> str:

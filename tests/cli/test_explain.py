@@ -1,9 +1,11 @@
 """`par check --explain`."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
+from par_host import Invocation
 from support.cli import par
 from support.distributions import Distributions
 
@@ -107,3 +109,10 @@ def test_no_secret_shows(text, code, visible, tmp_path, monkeypatch):
     assert [part for part in visible if part not in shown.out] == []
     everything = shown.out + shown.err + as_json.out + as_json.err
     assert [line for line in everything.splitlines() if "hunter2" in line or "271828" in line] == []
+
+
+def test_a_variable_that_is_a_secret_somewhere_is_hidden_everywhere(monkeypatch):
+    monkeypatch.setenv("PLAIN", "hush-hush")
+    Path("compose.toml").write_text('providers.openai.api_key = "${PLAIN}"\nagents.a = {model = "openai/${PLAIN}"}')
+    shown = {setting.key: setting.value for setting in Invocation(Namespace()).explain()}
+    assert shown["agents", "a", "model"] == shown["providers", "openai", "api_key"] != "hush-hush"

@@ -99,7 +99,10 @@ def test(name: str) -> dict[str, Any]:
 
     tally = _Tally()
     in_this_process = ["-n0"] if find_spec("xdist") else []
-    code = pytest.main(["-q", "--tb=short", "-rfEsx", "--rootdir=.", *in_this_process], plugins=[tally])
+    code = pytest.main(
+        ["-q", "--tb=short", "-rfEsx", "--rootdir=.", "-Wignore::pytest.PytestAssertRewriteWarning", *in_this_process],
+        plugins=[tally],
+    )
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         cause = f"Tests failed: {_some(tally.failed)}." if tally.failed else "pytest could not run the tests."
         remedy = "Mend what pytest's output names. Packages that only tests need belong in the extra `test`."

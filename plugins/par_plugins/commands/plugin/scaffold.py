@@ -67,7 +67,7 @@ async def new(invocation: Invocation) -> None:
     note(f"Prove it:    par plugin check {name}")
     note(f"Install it:  pip install -e ./{name}")
     note(f'Try it:      par -c {folder / "compose.toml"} run "Hello"')
-    note(f"Select it in any compose.toml:  {line}")
+    note(f"Select it {'in' if line.startswith('[') else 'above the first table of'} any compose.toml:  {line}")
     if invocation.args.json:
         invocation.print_json({"path": str(folder.absolute()), "files": sorted(texts), "compose": line})
 
