@@ -69,6 +69,7 @@ class _Tally:
         self.passed = 0
         self.failed: list[str] = []
         self.skipped: list[str] = []
+        self.first_cause = ""
         self._promises: dict[str, str] = {}
 
     def pytest_itemcollected(self, item: Any) -> None:
@@ -82,6 +83,8 @@ class _Tally:
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
             (self.failed if report.failed else self.skipped).append(report.nodeid)
+        if report.failed and not self.first_cause:
+            self.first_cause = getattr(getattr(report.longrepr, "reprcrash", None), "message", "").partition("\n")[0]
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self.pytest_collectreport(report)
@@ -106,6 +109,8 @@ def test(name: str) -> dict[str, Any]:
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         cause = f"Tests failed: {_some(tally.failed)}." if tally.failed else "pytest could not run the tests."
         remedy = "Mend what pytest's output names. Packages that only tests need belong in the extra `test`."
+        if tally.first_cause and "ModuleNotFoundError" not in tally.first_cause:
+            remedy = f"The first: {tally.first_cause}"
         raise ParError(cause, code="test_failed", remedy=remedy)
     if left_out := tally.skipped or sorted(tally.owed):
         cause = f"Tests were skipped, deselected or replaced: {_some(left_out)}."
