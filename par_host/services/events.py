@@ -1,12 +1,15 @@
 """`events`: live notifications within this process. What must last goes in a session."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from par_host.services.messages import Usage
-from par_host.services.runs import RunContext
+from par_host.services.runs import RunContext, new_id
+from par_host.services.sessions import now_ms
 
 
 class Event(BaseModel):
@@ -15,6 +18,10 @@ class Event(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     type: ClassVar[str] = "event"
+    id: str = Field(default_factory=lambda: new_id("evt"))
+    """The same at every delivery, so that a subscriber can tell a repeat."""
+    time: int = Field(default_factory=now_ms)
+    """Milliseconds since 1970, as in a session's log."""
     session_id: str | None = None
     run_id: str | None = None
     agent: str | None = None
@@ -41,6 +48,13 @@ class ModelResponded(Event):
     finish: str
     usage: Usage | None
     seconds: float
+
+
+class ModelTruncated(Event):
+    """The response just announced was cut off at the token limit."""
+
+    type: ClassVar[str] = "model/truncated"
+    model: str
 
 
 class ModelFailed(Event):
@@ -75,6 +89,35 @@ class ToolFailed(Event):
     seconds: float
 
 
+class TurnStarted(Event):
+    """A run begins a turn, or takes up an unfinished one."""
+
+    type: ClassVar[str] = "turn/started"
+
+
+class TurnEnded(Event):
+    """It may come a moment before the session is free and the turn's end is stored."""
+
+    type: ClassVar[str] = "turn/ended"
+    status: str
+    """`completed`, `failed` or `cancelled`. An open set."""
+    code: str | None = None
+    """Of the error, if it failed."""
+    seconds: float
+
+
+class ShutdownInitiated(Event):
+    """Every plugin is still up, and running work has yet to finish."""
+
+    type: ClassVar[str] = "host/shutdown_initiated"
+
+
+class ShutdownCompleted(Event):
+    """The last event. Plugins have stopped, so only the application's own subscribers hear it."""
+
+    type: ClassVar[str] = "host/shutdown_completed"
+
+
 class SessionDeleted(Event):
     type: ClassVar[str] = "session/deleted"
 
@@ -87,12 +130,60 @@ class DeprecatedUsed(Event):
     use: str
 
 
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """An event that one subscriber did not take."""
+
+    id: str
+    event: Event
+    subscriber: str
+    reason: str
+    """`failed`, `timeout`, `overflow` or `shutdown`."""
+    error: str | None
+    attempts: int
+    time: int
+
+
 class EventService(Protocol):
+    """Any thread may publish; the rest is for the host's loop. `EventsContract` tests what is required here."""
+
+    @property
+    def published(self) -> int:
+        """How many events were published since the start."""
+
+    @property
+    def dropped(self) -> Mapping[str, int]:
+        """How many dead letters were made since the start, by reason, whether or not they are still kept."""
+
     def wants(self, kind: type[Event]) -> bool:
         """Whether anyone subscribes to this kind. Ask first on a hot path, to spare building the event."""
 
     def publish(self, event: Event) -> None:
-        """Never blocks and never raises."""
+        """Never blocks, never raises, and runs no handler itself."""
 
-    def subscribe(self, kind: type[E], handler: Callable[[E], Awaitable[None] | None]) -> Callable[[], None]:
-        """Deliver events of this class and its subclasses, in order, until the returned undo is called."""
+    def subscribe(
+        self, kind: type[E], handler: Callable[[E], Awaitable[None] | None], /, **where: object
+    ) -> Callable[[], None]:
+        """Deliver events of this class and its subclasses, in order, until the returned undo is called.
+
+        `where` keeps those whose fields equal the values given; a field that `kind` lacks is an `unknown_field`.
+        A subscriber that waits delays no other. One that raises, or takes too long, gets the event again before any
+        later one, a bounded number of times; then the event is a dead letter, as is one that its queue cannot hold.
+        A handler runs on the host's loop and inherits only the kernel's context variables, named `par_host.*`.
+        A plugin's subscriptions end with it, once they have had a bounded time to catch up.
+        """
+
+    def listen(self, kind: type[E], /, **where: object) -> AbstractAsyncContextManager[AsyncIterator[E]]:
+        """Subscribe for the length of a block, and read with `async for`. Each event comes once.
+
+        When the host, or the plugin that listens, has stopped, the iterator gives what it still holds and ends.
+        """
+
+    def dead_letters(self) -> Sequence[DeadLetter]:
+        """A bounded number of the newest, oldest first. `erase_scope` removes a tenant's, and those still to come."""
+
+    def replay(self, letter_id: str) -> None:
+        """Take a dead letter off the list and queue its event again, for the subscriber that missed it alone.
+
+        Raises `unknown_dead_letter`, or `subscriber_gone`, which leaves the letter on the list.
+        """
