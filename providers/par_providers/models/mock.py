@@ -24,7 +24,7 @@ class Config(BaseModel):
     replies: list[list[Part]] = Field(
         [], description='Each is "a text", {tool = "name", arguments = {...}}, or a list of those.'
     )
-    repeat: bool = False
+    repeat: bool = Field(False, description="Start over after the last reply.")
 
     @field_validator("replies", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from par_host import Context, ModelProvider, plugin
 from par_providers.support.chat_completions import ChatCompletions
+from par_providers.support.chat_request import SchemaMode
 from par_providers.support.wire_config import OPENAI, WireConfig, connected
 
 
@@ -18,12 +19,17 @@ class Config(WireConfig):
     )
     echo_reasoning: bool = Field(True, description="Send reasoning back to the provider that wrote it.")
     stream_usage: bool = Field(True, description="Ask for token counts in streams.")
+    output_schema: SchemaMode = Field("native", description="Whether a schema goes in `response_format` or in words.")
+    prompt_cache: bool | None = Field(
+        None, description="Send a `prompt_cache_key` for each session; by default, only to OpenAI's own service."
+    )
 
 
 @plugin
 async def openai(ctx: Context, config: Config) -> AsyncIterator[ModelProvider]:
     def client(headers: dict[str, str]) -> ChatCompletions:
-        return ChatCompletions(**{**dict(config), "api_key": "", "headers": headers})
+        cache = config.is_vendor if config.prompt_cache is None else config.prompt_cache
+        return ChatCompletions(**{**dict(config), "api_key": "", "headers": headers, "prompt_cache": cache})
 
     async with connected(ctx.name, config, client) as provider:
         yield provider

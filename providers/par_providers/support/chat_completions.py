@@ -5,7 +5,7 @@ from typing import Any
 
 from par_host import ModelRequest, ModelResponse
 from par_providers.support.chat_answer import ChatAnswer
-from par_providers.support.chat_request import ChatEncoder
+from par_providers.support.chat_request import ChatEncoder, SchemaMode
 from par_providers.support.model_endpoint import ModelEndpoint
 
 
@@ -23,11 +23,18 @@ class ChatCompletions:
         max_tokens_field: str = "max_completion_tokens",
         echo_reasoning: bool = True,
         stream_usage: bool = True,
+        output_schema: SchemaMode = "native",
+        prompt_cache: bool = False,
         headers: Mapping[str, str] | None = None,
         body: Mapping[str, Any] | None = None,
     ) -> None:
         self._encoder = ChatEncoder(
-            max_tokens_field=max_tokens_field, echo_reasoning=echo_reasoning, stream_usage=stream_usage, body=body or {}
+            max_tokens_field=max_tokens_field,
+            echo_reasoning=echo_reasoning,
+            stream_usage=stream_usage,
+            output_schema=output_schema,
+            prompt_cache=prompt_cache,
+            body=body or {},
         )
         self._endpoint = ModelEndpoint(
             base_url,

@@ -3,21 +3,32 @@
 import re
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from par_host import Message, ModelRequest, ToolCall, ToolSpec
 from par_providers.support.call_ids import derived_id, wire_ids
+from par_providers.support.strict_schema import strict
 from par_providers.support.wire_json import dumps, is_object, loads
 
 _NO_ANSWER = "(no answer)"
 """For an empty reply: some servers refuse an empty message, and others two user messages in a row."""
 _MAX_KEPT_TOOLS = 4096
 
+SchemaMode = Literal["native", "native_without_tools", "instructions"]
+
 
 class ChatEncoder:
     def __init__(
-        self, *, max_tokens_field: str, echo_reasoning: bool, stream_usage: bool, body: Mapping[str, Any]
+        self,
+        *,
+        max_tokens_field: str,
+        echo_reasoning: bool,
+        stream_usage: bool,
+        output_schema: SchemaMode,
+        prompt_cache: bool,
+        body: Mapping[str, Any],
     ) -> None:
+        self._schema_mode, self._prompt_cache = output_schema, prompt_cache
         self._max_tokens_field, self._echo_reasoning, self._body = max_tokens_field, echo_reasoning, body
         self._streaming = {"stream": True, **({"stream_options": {"include_usage": True}} if stream_usage else {})}
         self._tools: dict[int, tuple[ToolSpec, bytes]] = {}
@@ -25,13 +36,22 @@ class ChatEncoder:
 
     def encode(self, request: ModelRequest) -> bytes:
         head = {"model": request.model_name, **(self._streaming if request.stream else {}), **self._body}
+        if self._prompt_cache and (session_id := request.run.session_id):
+            head.setdefault("prompt_cache_key", derived_id(session_id))  # a digest, as an id may be long or personal
+        instructions = request.instructions
+        if (schema := request.output_schema) is not None:
+            if self._schema_mode == "native" or (self._schema_mode == "native_without_tools" and not request.tools):
+                head["response_format"] = _response_format(schema)
+            else:
+                wish = f"Your final answer must be only JSON that obeys this schema:\n{dumps(schema).decode()}"
+                instructions = f"{instructions}\n\n{wish}" if instructions else wish
         for name, value in request.settings.items():
             if value is not None:
                 head[self._max_tokens_field if name == "max_tokens" else name] = value
         tools = b',"tools":[%b]' % b",".join([self._tool(tool) for tool in request.tools]) if request.tools else b""
         messages = self._messages(request.messages, request.provider)
-        if request.instructions:
-            messages.insert(0, b"," + dumps({"role": "system", "content": request.instructions}))
+        if instructions:
+            messages.insert(0, b"," + dumps({"role": "system", "content": instructions}))
         if messages:
             messages[0] = messages[0][1:]
         return b"".join([dumps(head)[:-1], tools, b',"messages":[', *messages, b"]}"])
@@ -79,6 +99,11 @@ class ChatEncoder:
         if own and self._echo_reasoning:
             _echo(message, wire)
         return b"," + dumps(wire), ids, {call.id: _ending(wire_id) for call, wire_id in zip(calls, ids, strict=True)}
+
+
+def _response_format(schema: Mapping[str, Any]) -> dict[str, Any]:
+    form = strict(schema)
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": form or schema, "strict": bool(form)}}
 
 
 def _ending(wire_id: str) -> bytes:

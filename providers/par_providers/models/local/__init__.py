@@ -40,7 +40,7 @@ class LocalModels:
                 f"The chat template of {request.model!r} has no place for tools, so the model would never see them.",
                 category="unsupported",
                 code="tools_unsupported",
-                remedy="Set `chat_template` to one that has, choose another model, or give the agent no tools.",
+                remedy="Add [plugins.synthesized_tools], set `chat_template` to one that has, or choose another model.",
             )
         request = copy(request)
         # A small model can ramble until its context is full, and sampling makes SmolLM2's tool calls unreliable.
@@ -87,7 +87,9 @@ class LocalModels:
 
     async def _start(self, model: Model) -> None:
         running = await server.start(model, self._config)
-        client = ChatCompletions(f"{running.address}/v1", running.key.get_secret_value(), timeout=_ANSWER_TIMEOUT)
+        url, key = f"{running.address}/v1", running.key.get_secret_value()
+        # llama.cpp turns a schema into a grammar, which leaves no room for a tool call.
+        client = ChatCompletions(url, key, timeout=_ANSWER_TIMEOUT, output_schema="native_without_tools")
         self._running[model] = running, client
 
     async def _retire(self, model: Model) -> None:
