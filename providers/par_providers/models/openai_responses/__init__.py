@@ -1,0 +1,63 @@
+"""`openai_responses`: OpenAI's own service, or any server that speaks its Responses protocol."""
+
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import field_validator
+
+from par_host import Context, ModelProvider, ModelRequest, ModelResponse, plugin
+from par_providers.models.openai_responses.answer import ResponsesAnswer
+from par_providers.models.openai_responses.request import ResponsesEncoder
+from par_providers.support.model_endpoint import ModelEndpoint
+from par_providers.support.wire_config import OPENAI, WireConfig, connected
+
+
+class Config(WireConfig):
+    vendor = OPENAI
+    # The session's log is the only history, so the fields that would keep one on the server are ours too.
+    own_fields = (
+        "model",
+        "input",
+        "instructions",
+        "tools",
+        "stream",
+        "store",
+        "previous_response_id",
+        "conversation",
+        "background",
+    )
+
+    @field_validator("body")
+    @classmethod
+    def _text_is_a_table(cls, body: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(body.get("text", {}), dict):
+            raise ValueError("'text' must be a table, such as { verbosity = \"low\" }")
+        return body
+
+
+class _Responses:
+    def __init__(self, config: Config, headers: Mapping[str, str]) -> None:
+        self._encoder = ResponsesEncoder(config.body)
+        self._endpoint = ModelEndpoint(
+            config.base_url,
+            "/responses",
+            headers,
+            connect_timeout=config.connect_timeout,
+            timeout=config.timeout,
+            max_connections=config.max_connections,
+        )
+
+    async def complete(self, request: ModelRequest) -> ModelResponse:
+        head = self._encoder.head(request)
+        answer = ResponsesAnswer(request, head.get("max_output_tokens"))
+        return await self._endpoint.call(self._encoder.encode(head, request), answer, provider=request.provider)
+
+    async def aclose(self) -> None:
+        await self._endpoint.aclose()
+
+
+@plugin
+async def openai_responses(ctx: Context, config: Config) -> AsyncIterator[ModelProvider]:
+    async with connected(ctx.name, config, partial(_Responses, config)) as provider:
+        yield provider
