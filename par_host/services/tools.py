@@ -20,6 +20,8 @@ class ToolSpec:
     """The JSON Schema of the arguments object."""
     idempotent: bool = False
     """Whether the runtime may run one call again when it cannot tell how the first run ended."""
+    output_schema: Mapping[str, Any] | None = None
+    """The JSON Schema of its result, if it declares one. No model is shown it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +75,7 @@ class ToolService(Protocol):
         name: str | None = None,
         description: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
         idempotent: bool = False,
         timeout: float | None = None,
         max_concurrency: int | None = None,
@@ -86,6 +89,7 @@ class ToolService(Protocol):
         name: str | None = None,
         description: str | None = None,
         parameters: Mapping[str, Any] | None = None,
+        output_schema: Any = None,
         idempotent: bool = False,
         timeout: float | None = None,
         max_concurrency: int | None = None,
@@ -95,7 +99,7 @@ class ToolService(Protocol):
         """Add a function as a tool; also a decorator, with or without settings. Raises `duplicate_tool`.
 
         Name, description and schema come from the function. With `parameters`, a JSON Schema, the checked arguments
-        are passed as keywords. `timeout` is in seconds.
+        are passed as keywords. `output_schema` is a JSON Schema or a type. `timeout` is in seconds.
         """
 
     def unregister(self, name: str) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NoReturn
 
-from pydantic import ConfigDict, ValidationError, create_model
+from pydantic import ConfigDict, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -90,6 +90,17 @@ class GivenSchema:
         if problems:
             raise _refusal(problems, self.json)
         return keywords
+
+
+def result_schema(declared: Any) -> dict[str, Any]:
+    """The JSON Schema of a tool's result, from a schema or a type."""
+    if not isinstance(declared, Mapping):
+        return TypeAdapter(declared).json_schema(mode="serialization", schema_generator=_Plain)
+    import jsonschema_rs
+
+    schema: dict[str, Any] = json.loads(json.dumps(declared, allow_nan=False, default=dict))
+    jsonschema_rs.validator_for(schema, retriever=_never_fetch)
+    return schema
 
 
 def _never_fetch(uri: str) -> NoReturn:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from par_host import ParError, ToolSpec
-from par_providers.tools.schemas import DerivedSchema, GivenSchema
+from par_providers.tools.schemas import DerivedSchema, GivenSchema, result_schema
 from par_providers.tools.signature import Signature
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_SETTINGS = ("name", "description", "parameters", "idempotent", "timeout", "max_concurrency")
+_SETTINGS = ("name", "description", "parameters", "output_schema", "idempotent", "timeout", "max_concurrency")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,6 +30,7 @@ def define(
     name: str | None = None,
     description: str | None = None,
     parameters: Mapping[str, Any] | None = None,
+    output_schema: Any = None,
     idempotent: bool = False,
     timeout: float | None = None,
     max_concurrency: int | None = None,
@@ -59,14 +60,22 @@ def define(
     try:
         schema = DerivedSchema(signature, notes) if parameters is None else GivenSchema(signature, parameters)
     except Exception as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")[:300]
         if parameters is None:
             remedy = "Annotate its parameters with types that JSON can carry, or pass a JSON Schema as parameters=."
         else:
             remedy = "Pass a valid JSON Schema of an object, with every $ref pointing inside it."
-        raise _invalid(f"The tool {name!r} has no usable schema: {cause}.", remedy) from error
-    spec = ToolSpec(name, summary if description is None else description, schema.json, idempotent)
+        raise _invalid(f"The tool {name!r} has no usable schema: {_cause(error)}.", remedy) from error
+    try:
+        output = None if output_schema is None else result_schema(output_schema)
+    except Exception as error:
+        remedy = "Pass a type that JSON can carry, or a valid JSON Schema with every $ref pointing inside it."
+        raise _invalid(f"The tool {name!r} has no usable output_schema: {_cause(error)}.", remedy) from error
+    spec = ToolSpec(name, summary if description is None else description, schema.json, idempotent, output)
     return Tool(spec, signature, schema, timeout, max_concurrency)
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")[:300]
 
 
 def _invalid(message: str, remedy: str) -> ParError:

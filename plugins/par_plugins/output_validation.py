@@ -1,0 +1,45 @@
+"""`output_validation`: checks a tool's result against the output schema that it was registered with."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_core import from_json
+
+from par_host import Context, ToolRequest, ToolResult, plugin
+from par_plugins.support.tool_schemas import find_spec, violations
+
+PRIORITY = 200
+"""Inside the wrappers that rewrite a result, so that it sees the tool's own."""
+
+
+class Config(BaseModel):
+    action: Literal["block", "tag"] = Field(
+        "block", description="For a result that breaks its schema: an error in its place, or a notice above it."
+    )
+
+
+@plugin(requires=["tools"])
+def output_validation(ctx: Context, config: Config) -> None:
+    @ctx.hooks.add(priority=PRIORITY)
+    async def wrap_tool_call(
+        call: ToolRequest, call_next: Callable[[ToolRequest], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        result = await call_next(call)
+        spec = None if result.is_error else find_spec(ctx, call.name)
+        if spec is None or spec.output_schema is None or not (faults := _faults(spec.output_schema, result.content)):
+            return result
+        notice = f"The tool did run, but its result does not match its output schema: {faults}."
+        if ctx.options(call.run.options, config).action == "tag":
+            return ToolResult(f"[{notice}]\n{result.content}")
+        return ToolResult(notice, True, "invalid_output")
+
+
+def _faults(schema: Mapping[str, Any], content: str) -> str:
+    """A result is text by now: JSON, a string without its quotes, or nothing for None. Any reading that fits will do."""
+    try:
+        value = from_json(content, allow_inf_nan=False) if content else None
+    except ValueError:
+        return violations(schema, content)
+    faults = violations(schema, value)
+    return faults if faults and violations(schema, content) else ""
