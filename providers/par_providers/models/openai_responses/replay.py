@@ -76,7 +76,8 @@ def _split(text: str, shares: list[int]) -> list[str]:
     for share in shares:
         texts.append("\n".join(lines[start : start + share]))
         start += share + 1 if share else 0
-    return texts if BREAK.join(filter(None, texts)) == text else [*[""] * (len(shares) - 1), text]
+    fits = start == len(lines) + 1 and BREAK.join(filter(None, texts)) == text
+    return texts if fits else [*[""] * (len(shares) - 1), text]
 
 
 def _said(text: str, item_id: str | None = None) -> Item:
