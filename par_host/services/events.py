@@ -64,6 +64,15 @@ class ModelFailed(Event):
     seconds: float
 
 
+class ModelFellBack(Event):
+    """A call that failed on `model` with `code` goes on to the model `to`."""
+
+    type: ClassVar[str] = "model/fell_back"
+    model: str
+    to: str
+    code: str
+
+
 class ToolInvoked(Event):
     """A tool's body begins."""
 
