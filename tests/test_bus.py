@@ -1,8 +1,13 @@
 import asyncio
+import time
+from contextlib import suppress
+from importlib.metadata import distribution
+from itertools import pairwise
 
 import pytest
 
-from par_host import Event, ParError
+from par_host import Event, Host, Message, ModelResponse, ParError, TurnEnded, Usage, deprecated, plugin
+from par_host.testing import ScriptedModel
 from support.bare import bare
 
 
@@ -10,8 +15,18 @@ class Tick(Event):
     n: int = 0
 
 
-class Tock(Tick):
-    pass
+async def until(condition):
+    async with asyncio.timeout(5):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+def fail(event):
+    raise OSError("down")
+
+
+def letters(host):
+    return [(letter.event.n, letter.reason, letter.attempts) for letter in host.events.dead_letters()]
 
 
 def bus(*plugins, **config):
@@ -26,12 +41,12 @@ async def test_a_failing_subscriber_is_logged_and_goes_on(error, caplog):
         got.append(event.n)
         raise error
 
-    async with bus() as host:
+    async with bus(attempts=1) as host:
         host.events.subscribe(Tick, handler)
         host.events.publish(Tick(n=1))
         host.events.publish(Tick(n=2))
     assert got == [1, 2]
-    assert caplog.text.count("A subscriber failed") == 2
+    assert caplog.text.count("failed on event") == 2
 
 
 async def test_a_stuck_subscriber_delays_no_other_and_is_dropped_at_the_timeout(caplog):
@@ -52,6 +67,7 @@ async def test_a_full_queue_loses_its_oldest_and_says_so_once(caplog):
         host.events.subscribe(Tick, lambda event: got.append(event.n))
         for n in range(5):
             host.events.publish(Tick(n=n))
+        assert letters(host) == [(n, "overflow", 0) for n in range(3)]
     assert got == [3, 4]
     assert caplog.text.count("loses its oldest") == 1
 
@@ -61,3 +77,190 @@ async def test_a_wrong_subscription_is_refused(arguments):
     async with bus() as host:
         with pytest.raises(ParError, match="subclass of Event"):
             host.events.subscribe(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("config", "waits"),
+    [({"attempts": 3, "backoff": 0.02}, [0.02, 0.04]), ({"attempts": 2, "backoff": 600, "max_backoff": 0.02}, [0.02])],
+)
+async def test_redelivery_backs_off_and_ends_in_a_dead_letter(config, waits):
+    times = []
+    async with bus(**config) as host:
+        host.events.subscribe(Tick, lambda event: fail(times.append(time.monotonic())))
+        host.events.publish(Tick())
+        await until(host.events.dead_letters)
+        assert letters(host) == [(0, "failed", config["attempts"])]
+        assert "OSError: down" in host.events.dead_letters()[0].error
+    assert all(b - a > 0.9 * wait for (a, b), wait in zip(pairwise(times), waits, strict=True))
+
+
+async def test_a_delivery_times_out():
+    async with bus(delivery_timeout=0.005, backoff=0) as host:
+        host.events.subscribe(Tick, lambda event: asyncio.Event().wait())
+        host.events.publish(Tick())
+        await until(host.events.dead_letters)
+        assert letters(host) == [(0, "timeout", 3)]
+
+
+async def test_only_the_newest_dead_letters_are_kept_and_a_leaver_gets_no_replay():
+    async with bus(queue_size=1, dead_letters=2) as host:
+        async with host.events.listen(Tick) as ticks:
+            for n in range(5):
+                host.events.publish(Tick(n=n))
+            assert (await anext(ticks)).n == 4
+        with pytest.raises(ParError, match="has left"):
+            host.events.replay(host.events.dead_letters()[0].id)
+        assert letters(host) == [(2, "overflow", 0), (3, "overflow", 0)]
+        assert host.events.dropped == {"overflow": 4}
+
+
+async def test_shutdown_waits_out_no_backoff():
+    tried = []
+    async with asyncio.timeout(5), bus(backoff=30, drain_timeout=30) as host:
+        host.events.subscribe(Tick, lambda event: fail(tried.append(event)))
+        host.events.publish(Tick())
+        await until(lambda: tried)
+    assert len(tried) == 2
+
+
+async def test_shutdown_outlasts_neither_a_deaf_handler_nor_an_endless_one():
+    freed = asyncio.Event()
+
+    async def deaf(event):
+        while not freed.is_set():
+            with suppress(asyncio.CancelledError):
+                await freed.wait()
+
+    try:
+        async with asyncio.timeout(5), bus(drain_timeout=0.01) as host:
+            events = host.events
+            events.subscribe(Tick, deaf, n=0)
+            events.subscribe(Tick, lambda event: events.publish(Tick(n=1)))
+            events.publish(Tick())
+    finally:
+        freed.set()
+    assert events.dropped == {"shutdown": 2}
+
+
+async def test_a_subscriber_may_close_the_host():
+    async with asyncio.timeout(5), bus(drain_timeout=30) as host:
+        closed = asyncio.Event()
+
+        async def close(event):
+            await host.close()
+            closed.set()
+
+        host.events.subscribe(Tick, close)
+        host.events.publish(Tick())
+        await closed.wait()
+
+
+def agent_host(*replies, **plugins):
+    tree = {
+        "services": {"session_storage": {"use": "memory"}},
+        "agents": {"a": {"model": "mock/m"}},
+        "plugins": {name: {"use": use} for name, use in plugins.items()},
+    }
+    return Host.from_dict(tree, instances={"providers.mock": ScriptedModel(*replies)})
+
+
+async def test_a_subscriber_may_start_a_turn_on_the_session_that_it_heard_about():
+    answers = asyncio.Queue()
+
+    async def follow_up(event):
+        result = await host.agents.invoke("a", "And?", session_id=event.session_id, request_id=event.id)
+        answers.put_nowait(result.text)
+
+    @plugin(requires=["events"])
+    def follower(ctx):
+        @ctx.hooks.add
+        async def prepare_turn(turn):  # subscribed from inside the turn, which holds the session
+            if "And?" not in turn.input:
+                ctx.events.subscribe(TurnEnded, follow_up, run_id=turn.run.id)
+
+    async with asyncio.timeout(5), agent_host("one", "two", follower=follower) as host:
+        await host.agents.invoke("a", "Go", session_id="s")
+        assert await answers.get() == "two"
+
+
+async def test_a_turn_ends_as_completed_failed_or_cancelled():
+    seen, never = [], asyncio.get_running_loop().create_future()
+    async with agent_host("one", ParError("No.", code="nope"), lambda request: never) as host:
+        host.events.subscribe(TurnEnded, seen.append, scope="ana", session_id="s")
+        await host.agents.invoke("a", "Go", session_id="s", scope="ana")
+        with pytest.raises(ParError):
+            await host.agents.invoke("a", "Go", session_id="s", scope="ana")
+        async with host.agents.stream("a", "Go", session_id="s", scope="ana") as run:
+            await anext(aiter(run))
+    assert [(e.status, e.code) for e in seen] == [("completed", None), ("failed", "nope"), ("cancelled", None)]
+    assert len({e.id for e in seen}) == len({e.run_id for e in seen}) == 3
+    assert abs(seen[0].time / 1000 - time.time()) < 60
+
+
+# Every built-in event needs a scenario: a function that causes it through the public API.
+# A feature that adds a type adds its scenario below, and its row to docs/events.md.
+
+SCENARIOS = {}
+
+
+def emits(*types):
+    return lambda scenario: SCENARIOS.setdefault(scenario, types) and scenario
+
+
+@emits("turn/started", "model/requested", "model/responded", "model/truncated", "turn/ended")
+async def a_cut_answer(watch):
+    async with agent_host(ModelResponse(Message("assistant", ("Onc",)), "length", Usage(1, 1))) as host:
+        await watch(host).agents.invoke("a", "Go")
+
+
+@emits("model/failed")
+async def a_failing_model(watch):
+    async with agent_host(ParError("No.")) as host:
+        with pytest.raises(ParError):
+            await watch(host).agents.invoke("a", "Go")
+
+
+@emits("tool/invoked", "tool/completed", "tool/failed")
+async def tool_calls(watch):
+    async def ping() -> str:
+        """Answer."""
+        return "pong"
+
+    async with agent_host() as host:
+        watch(host).tools.register(ping)
+        await host.tools.call("ping")
+        await host.tools.call("absent")
+
+
+@emits("session/deleted")
+async def a_deletion(watch):
+    async with agent_host("one") as host:
+        await host.agents.invoke("a", "Go", session_id="s")
+        await watch(host).sessions.delete("s")
+
+
+@emits("host/deprecated_used", "host/shutdown_initiated", "host/shutdown_completed")
+async def a_hosts_life(watch):
+    async with bus() as host:
+        watch(host)
+        with pytest.warns(DeprecationWarning):
+            deprecated(since="1.1", removed_in="2.0", use="another")(lambda: None)()
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+async def test_a_scenario_emits_its_events_in_order(scenario):
+    seen = []
+    await scenario(lambda host: host.events.subscribe(Event, seen.append) and host)
+    assert tuple(event.type for event in seen if event.type in SCENARIOS[scenario]) == SCENARIOS[scenario]
+
+
+def test_every_built_in_event_has_a_scenario():
+    def below(kind):
+        return [found for child in kind.__subclasses__() for found in (child, *below(child))]
+
+    for entry in distribution("par-host").entry_points:  # a plugin's module may define events of its own
+        if entry.group.startswith("par_host."):
+            entry.load()
+    ours = ("par_host.services.", "par_host.kernel.", "par_plugins.", "par_providers.")
+    built_in = sorted(kind.type for kind in below(Event) if kind.__module__.startswith(ours))
+    assert built_in == sorted({name for types in SCENARIOS.values() for name in types})

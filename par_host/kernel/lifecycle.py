@@ -19,6 +19,7 @@ from par_host.kernel.hooks import HookRegistry
 from par_host.kernel.mounts import Mount
 from par_host.kernel.plugin import missing_members
 from par_host.services import PROTOCOLS
+from par_host.services.events import Event, ShutdownCompleted, ShutdownInitiated
 from par_host.services.providers import ModelProvider
 
 SLOW_STOP = 10.0
@@ -83,13 +84,23 @@ class Lifecycle:
         except (Exception, asyncio.CancelledError) as error:
             if not self._up.done():
                 self._up.set_exception(error)
+        self._announce(ShutdownInitiated)
         for ctx, _, _ in reversed(self._started):
             await self._clean(ctx, ctx._drain)
-        for _, leave, task in reversed(self._started):
+        for ctx, leave, task in reversed(self._started):
+            if ctx._mount.provides == "events":  # the last moment at which anyone can be told
+                self._announce(ShutdownCompleted)
             leave.set()
             while not task.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([task])
+
+    def _announce(self, kind: type[Event]) -> None:
+        try:
+            if (events := self.services.get("events")) is not None and events.wants(kind):
+                events.publish(kind())
+        except Exception:
+            logger.exception("The events service failed on %s", kind.type)  # the stop must go on
 
     async def _start(self, mount: Mount) -> None:
         absent: di.Provider[Any] = di.Object(None)

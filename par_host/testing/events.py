@@ -2,15 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 
 from par_host import Context, Event, ModelFailed, plugin
-from par_host.testing.agents.rig import OWNED, Rig, ServiceContract, promises, same, until
+from par_host.testing.agents.rig import OWNED, Rig, ServiceContract, promises, refused, same, until
 
 DELIVERED = "The promise of delivery (a subscriber gets its kind and the subclasses, once and in order)"
 WANTED = "The promise of `wants` (it is true of exactly the kinds that someone would get)"
 UNDONE = "The promise of the undo (it ends that subscription, at once)"
 APART = "The promise of isolation (no subscriber holds up or harms a publisher, or another subscriber)"
+FILTERED = "The promise of filters (only events whose fields are equal, and no field that does not exist)"
+ITERATED = "The promise of `listen` (its events in order, until the block or the host ends)"
+REDELIVERED = "The promise of redelivery (a handler that fails gets the event again, before any later one)"
+KEPT = "The promise of dead letters (listed, counted, replayed to the one who missed them, and erased with a tenant)"
 DRAINED = "The promise of shutdown (a plugin hears what was published before its teardown)"
 
 
@@ -23,7 +28,7 @@ class Tock(Tick):
 
 
 class EventsContract(ServiceContract):
-    """Subclass it and supply `mount`, the `[services.events]` table."""
+    """Subclass it and supply `mount`, the `[services.events]` table, with a short backoff if it has one."""
 
     service = "events"
 
@@ -32,7 +37,7 @@ class EventsContract(ServiceContract):
         slow, quick = list[Event](), list[Event]()
 
         async def handler(event: Tick) -> None:
-            await asyncio.sleep(0.005 if event == Tick(n=1) else 0)
+            await asyncio.sleep(0.005 if event == sent[0] else 0)
             slow.append(event)
 
         async with rig.host() as host:
@@ -42,7 +47,7 @@ class EventsContract(ServiceContract):
                 host.events.publish(event)
             await until(lambda: len(slow) >= 2 and len(quick) >= 3)
         same(slow, [sent[0], sent[2]], "what an async subscriber got")
-        same(quick, sent, "what a subscriber to every event got")
+        same(quick[:3], sent, "what a subscriber to every event got")
 
     @promises(WANTED)
     async def test_wants_follows_the_subscriptions(self, rig: Rig) -> None:
@@ -80,8 +85,8 @@ class EventsContract(ServiceContract):
             host.events.subscribe(Tick, handler)
             for n in range(3):
                 host.events.publish(Tick(n=n))
-            await until(lambda: len(got) >= 3)
-        same(got, [0, 1, 2], "what a failing subscriber got")
+            await until(lambda: 2 in got)
+        same(list(dict.fromkeys(got)), [0, 1, 2], "what a failing subscriber got")
 
     @promises(APART)
     async def test_a_stuck_subscriber_delays_no_other(self, rig: Rig) -> None:
@@ -102,14 +107,103 @@ class EventsContract(ServiceContract):
                 freed.set()
 
     @promises(APART)
-    async def test_a_thread_may_publish_and_its_context_does_not_reach_the_handler(self, rig: Rig) -> None:
+    async def test_a_thread_may_publish_and_no_callers_context_reaches_the_handler(self, rig: Rig) -> None:
         variable, got = ContextVar("variable", default="own"), list[object]()
+        variable.set("application's")
         async with rig.host() as host:
+            variable.set("subscriber's")
             host.events.subscribe(Tick, lambda event: got.append((variable.get(), asyncio.get_running_loop())))
             variable.set("publisher's")
             await asyncio.to_thread(host.events.publish, Tick())
             await until(lambda: got)
         same(got, [("own", asyncio.get_running_loop())], "the handler's context and loop")
+
+    @promises(FILTERED)
+    async def test_a_filter_keeps_equal_fields_and_refuses_a_misspelt_one(self, rig: Rig) -> None:
+        got = list[Tick]()
+        async with rig.host() as host:
+            host.events.subscribe(Tick, got.append, scope="ana", n=1)
+            for event in (sent := [Tick(n=1, scope="bo"), Tick(n=2, scope="ana"), Tock(n=1, scope="ana")]):
+                host.events.publish(event)
+            await until(lambda: got)
+            same(got, sent[2:], "what passed the filter")
+            with refused("unknown_field", "a misspelt field"):
+                host.events.subscribe(Tick, got.append, scop="ana")
+            with refused("unknown_field", "a misspelt field"):
+                async with host.events.listen(Tick, scop="ana"):
+                    pass
+
+    @promises(ITERATED)
+    async def test_an_iterator_lasts_for_its_block_and_ends_with_the_host(self, rig: Rig) -> None:
+        async with AsyncExitStack() as outliving:
+            async with rig.host() as host:
+                async with host.events.listen(Tick):
+                    assert host.events.wants(Tick), "a kind is not wanted while someone listens"
+                assert not host.events.wants(Tick), "a kind is wanted after the block"
+                ticks = await outliving.enter_async_context(host.events.listen(Tick, scope="ana"))
+                for n, scope in enumerate(["ana", "bo", "ana"]):
+                    host.events.publish(Tick(n=n, scope=scope))
+            same([tick.n async for tick in ticks], [0, 2], "what the iterator gave")
+
+    @promises(REDELIVERED)
+    async def test_a_failed_delivery_is_repeated(self, rig: Rig) -> None:
+        got = list[Tick]()
+
+        def handler(event: Tick) -> None:
+            got.append(event)
+            if len(got) == 1:
+                raise OSError("not yet")
+
+        async with rig.host() as host:
+            host.events.subscribe(Tick, handler)
+            host.events.publish(first := Tick())
+            host.events.publish(second := Tick())
+            await until(lambda: second in got)
+            same(got, [first, first, second], "the deliveries")
+            same(list(host.events.dead_letters()), [], "the dead letters")
+
+    @promises(KEPT)
+    async def test_a_dead_letter_is_replayed_to_its_subscriber_alone(self, rig: Rig) -> None:
+        mended, other, broken = list[Tick](), list[Tick](), True
+
+        def handler(event: Tick) -> None:
+            if broken:
+                raise OSError("down")
+            mended.append(event)
+
+        async with rig.host() as host:
+            host.events.subscribe(Tick, handler)
+            host.events.subscribe(Tick, other.append)
+            before = host.events.published
+            host.events.publish(tick := Tick())
+            await until(host.events.dead_letters)
+            [letter], broken = host.events.dead_letters(), False
+            same((letter.event, letter.reason), (tick, "failed"), "the dead letter")
+            same((host.events.published - before, host.events.dropped.get("failed")), (1, 1), "the counts")
+            host.events.replay(letter.id)
+            await until(lambda: mended)
+            with refused("unknown_dead_letter", "a second replay"):
+                host.events.replay(letter.id)
+        same((mended, other), ([tick], [tick]), "what the two subscribers took")
+
+    @promises(KEPT)
+    async def test_erasing_a_scope_takes_its_dead_letters_even_those_to_come(self, rig: Rig) -> None:
+        erased = asyncio.Event()
+
+        async def handler(event: Tick) -> None:
+            if event.n:
+                await erased.wait()
+            raise OSError("down")
+
+        async with rig.host() as host:
+            host.events.subscribe(Tick, handler)
+            for n, scope in [(0, "ana"), (1, "ana"), (1, "bo")]:
+                host.events.publish(Tick(n=n, scope=scope))
+            await until(host.events.dead_letters)
+            await host.erase("ana")
+            erased.set()
+            await until(lambda: any(letter.event.scope == "bo" for letter in host.events.dead_letters()))
+            same([letter.event.scope for letter in host.events.dead_letters()], ["bo"], "whose letters are left")
 
     @promises(DRAINED)
     async def test_a_plugin_hears_even_knock_on_events_before_its_teardown(self, rig: Rig) -> None:

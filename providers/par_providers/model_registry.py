@@ -15,6 +15,7 @@ from par_host import (
     ModelRequested,
     ModelResponded,
     ModelResponse,
+    ModelTruncated,
     ParError,
     ToolCall,
     new_id,
@@ -86,6 +87,8 @@ class ModelRegistry:
         if events.wants(ModelResponded):
             seconds = time.perf_counter() - began
             events.publish(ModelResponded.of(run, model=model, finish=finish, usage=usage, seconds=seconds))
+        if finish == "length" and events.wants(ModelTruncated):
+            events.publish(ModelTruncated.of(run, model=model))
         return ModelResponse(message, finish, usage, model)
 
     def _find(self, model: str) -> ModelProvider:

@@ -1,17 +1,25 @@
 import asyncio
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 
 import pytest
 
-from par_host import Event, testing
+from par_host import Event, plugin, testing
 from par_providers.bus import bus
-from support.broken_services import OwnsNothing, Wrapper, assert_all_fail, assert_rejected, broken
+from support.broken_services import Altered, OwnsNothing, Wrapper, assert_all_fail, assert_rejected, broken
+
+
+@plugin(provides="events")
+async def quick(ctx):
+    async with bus.running(ctx, bus.config_type(backoff=0)) as service:
+        yield service
 
 
 class TestBus(testing.EventsContract):
     @pytest.fixture
     def mount(self):
-        return {"use": "bus"}
+        return {"use": "bus", "backoff": 0.001}
 
 
 class Hasty(testing.EventsContract):
@@ -56,10 +64,47 @@ class DropsAtShutdown(Wrapper):
         return DropsAtShutdown(self.real.bind(owner), owner)
 
 
+class IgnoresFilters(Wrapper):
+    def subscribe(self, kind, handler, **where):
+        return self.real.subscribe(kind, handler)
+
+    def listen(self, kind, **where):
+        return self.real.listen(kind)
+
+
+class SwallowsFailures(Wrapper):
+    def subscribe(self, kind, handler):
+        return self.real.subscribe(kind, suppressing(handler))
+
+
+def suppressing(handler):
+    def call(event):
+        with suppress(OSError):
+            handler(event)
+
+    return call
+
+
+class ReplaysToAll(Wrapper):
+    def replay(self, letter_id):
+        for letter in self.real.dead_letters():
+            self.real.publish(letter.event)
+        self.real.replay(letter_id)
+
+
+class KeepsTheCallersContext(Wrapper):
+    def subscribe(self, kind, handler):
+        return self.real.subscribe(kind, partial(copy_context().run, handler))
+
+
+def never_erases(ctx):
+    return Altered(ctx, hooks=Altered(ctx.hooks, add=lambda **options: lambda hook: hook))
+
+
 class DoesNothing(OwnsNothing):
     wants = publish = lambda self, event: False
 
-    def subscribe(self, kind, handler):
+    def subscribe(self, kind, handler, **where):
         return lambda: None
 
 
@@ -71,12 +116,18 @@ class DoesNothing(OwnsNothing):
         (WantsNothing, "wants_follows", "`wants`", "a subclass"),
         (ForgetsTheUndo, "unsubscribing", "the undo", "delivered after"),
         (CallsInline, "stuck_subscriber", "isolation", "inside `publish`"),
+        (KeepsTheCallersContext, "callers_context", "isolation", "subscriber's"),
+        (IgnoresFilters, "a_filter", "filters", "what passed"),
+        (IgnoresFilters, "an_iterator", "`listen`", "what the iterator gave"),
+        (SwallowsFailures, "is_repeated", "redelivery", "the deliveries"),
+        (ReplaysToAll, "is_replayed", "dead letters", "the two subscribers"),
+        (never_erases, "erasing", "dead letters", "whose letters"),
         (DropsAtShutdown, "knock_on", "shutdown", "what the plugin heard"),
         (OwnsNothing, "stopping_plugin", "ownership", "'inner'"),
     ],
 )
 def test_a_fault_is_rejected(fault, test, promise, detail):
-    assert_rejected(testing.EventsContract, broken(bus, fault), test, promise, detail)
+    assert_rejected(testing.EventsContract, broken(quick, fault), test, promise, detail)
 
 
 def test_doing_nothing_fails_every_test():

@@ -5,7 +5,7 @@ from par_providers.react.runs import Runs
 from par_providers.react.service import Agents, Config
 
 
-@plugin(provides="agents", requires=["sessions", "providers", "tools"], entries=Agent)
+@plugin(provides="agents", requires=["events", "sessions", "providers", "tools"], entries=Agent)
 def react(ctx: Context, config: Config) -> Agents:
     runs = Runs()
     ctx.on_drain(lambda: runs.drain(config.drain_timeout))

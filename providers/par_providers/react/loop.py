@@ -21,6 +21,8 @@ from par_host import (
     ToolResult,
     ToolSpec,
     Turn,
+    TurnEnded,
+    TurnStarted,
 )
 from par_providers.react import journal, overflow
 
@@ -35,6 +37,22 @@ class Loop:
         self._run = turn.run
 
     async def run(self) -> RunResult:
+        events, began, status, code = self._ctx.events, time.perf_counter(), "completed", None
+        if events.wants(TurnStarted):
+            events.publish(TurnStarted.of(self._run))
+        try:
+            return await self._finish()
+        except asyncio.CancelledError:
+            status = "cancelled"
+            raise
+        except BaseException as error:
+            status, code = "failed", ParError.wrap(error, "The turn").code
+            raise
+        finally:
+            if events.wants(TurnEnded):
+                events.publish(TurnEnded.of(self._run, status=status, code=code, seconds=time.perf_counter() - began))
+
+    async def _finish(self) -> RunResult:
         try:
             answer = await self._answer()
         except BaseException as error:
