@@ -5,7 +5,7 @@ import gc
 import socket
 import ssl
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -107,12 +107,45 @@ async def test_a_handshake_that_times_out_or_is_cancelled(server):
 
 
 @pytest.mark.real
-async def test_tls_is_verified(monkeypatch):
+def certified(name):
     make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
-    subprocess.run([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
+    subprocess.run([*make.split(), "-addext", f"subjectAltName={name}"], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain("cert.pem", "key.pem")
-    async with ModelServer(default=completion("ok"), tls=tls) as server:
+    return tls
+
+
+async def test_https_goes_through_a_connect_proxy(monkeypatch):
+    heads, tunnels = [], []
+
+    async def pipe(reader, writer):
+        with closing(writer), suppress(OSError):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def tunnel(reader, writer):  # whatever is asked for, it leads to the test's server
+        tunnels.append(asyncio.current_task())
+        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
+
+    async with (
+        ModelServer(default=completion("ok"), tls=certified("DNS:models.invalid")) as server,
+        await asyncio.start_server(tunnel, "127.0.0.1", 0) as proxy,
+    ):
+        monkeypatch.setenv("https_proxy", f"http://ana:pw@127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        async with calling_openai(server, base_url="https://models.invalid/v1", api_key="the-key") as ask:
+            assert [(await ask()).message.text for _ in range(2)] == ["ok", "ok"]
+        await asyncio.gather(*tunnels)
+    (head,), inner = heads, server.requests[0].headers
+    assert head.startswith("CONNECT models.invalid:443 ") and "Basic YW5hOnB3" in head and "the-key" not in head
+    assert inner["authorization"] == "Bearer the-key" and "proxy-authorization" not in inner
+
+
+async def test_tls_is_verified(monkeypatch):
+    async with ModelServer(default=completion("ok"), tls=certified("IP:127.0.0.1")) as server:
         async with calling_openai(server) as ask:
             failure = await ask.failure()
             assert (failure.code, failure.retryable) == ("tls_failed", False)

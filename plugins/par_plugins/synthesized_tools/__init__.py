@@ -10,8 +10,9 @@ from par_host import Context, ModelRequest, ModelResponse, ParError, plugin
 from par_plugins.synthesized_tools.prompt import as_text, instructions
 from par_plugins.synthesized_tools.replies import CallFilter, parse
 
-PRIORITY = 150
-"""Inside `fallback` and `retry`, so that it sees which model each attempt goes to."""
+PRIORITY = 110
+"""Inside `fallback` and `retry`, so that it sees which model each attempt goes to; outside `budget`, so that
+a reply with a broken call is still counted."""
 
 
 class Config(BaseModel):

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 from par_host import AttemptReset, Message, ReasoningDelta, RunEvent, TextDelta, ToolCall
 
-_START = re.compile(r"""(?P<wrapper>```\w{0,12}\s{0,40}|<tool_call>\s{0,40})?(?P<json>(?:\[\s{0,40})?\{\s*["'])""")
+_START = re.compile(
+    r"<(?P<thought>think|thinking|reasoning)>[\s\S]*?(?:</(?P=thought)>|\Z)|"
+    r"""(?P<wrapper>```\w{0,12}\s{0,40}|<tool_call>\s{0,40})?(?P<json>(?:\[\s{0,40})?\{\s*["'])"""
+)
 _CLOSER = re.compile(r"\s*(?:```|</tool_call>)")
 _ENVELOPE = re.compile(r"""\{\s*["']tool_calls["']\s*:""")
 _OPENINGS = tuple(
@@ -36,6 +39,9 @@ def parse(text: str, names: Container[str]) -> Reply:
     for _ in range(_MAX_VALUES):
         if not (found := _START.search(text, at)):
             break
+        if found["thought"]:  # a call that the model only considers
+            at = found.end()
+            continue
         try:
             value, at = _DECODER.raw_decode(text, found.start("json"))
         except (ValueError, RecursionError) as error:

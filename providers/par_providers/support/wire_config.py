@@ -52,10 +52,6 @@ class WireConfig(BaseModel):
         url = urlsplit(self.base_url)
         return (url.scheme, url.hostname) == ("https", urlsplit(self.vendor.url).hostname)
 
-    @property
-    def key_header_name(self) -> str:
-        return self.vendor.key_header
-
     @field_validator("base_url")
     @classmethod
     def _is_a_url(cls, url: str) -> str:
@@ -95,7 +91,7 @@ async def connected(
     name: str, config: WireConfig, build: Callable[[dict[str, str]], Client]
 ) -> AsyncIterator[ModelProvider]:
     """What `build` makes of the headers, which include the key's; or a stand-in, if there is no key to call with."""
-    key, carrier = config.api_key.get_secret_value().strip(), config.key_header_name
+    key, carrier = config.api_key.get_secret_value().strip(), config.vendor.key_header
     if config.is_vendor and not key:
         key = os.environ.get(config.vendor.key_variable, "").strip()
     headers = {header.lower(): value.get_secret_value().strip() for header, value in config.headers.items()}
