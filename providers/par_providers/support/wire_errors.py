@@ -41,6 +41,8 @@ _STATUS_BY_LABEL = {
     "authentication|invalid_api_key": 401,
     "permission": 403,
     "not_found": 404,
+    "request_too_large": 413,
+    "overloaded": 529,
     "rate_limit|slow_down|resource_exhausted": 429,
     "invalid_|bad_?request|content_filter|content_policy": 400,
 }
@@ -49,7 +51,9 @@ _OVERFLOW = (
     r"context_length_exceeded|exceed_context_size|prompt is too long|maximum (context|prompt|model) length"
     r"|exceeds? (the )?(\w+ ){0,2}context (size|window|length|limit)|input token count.{0,40}exceeds"
 )
-_NO_MODEL = r"model_not_found|(unknown|invalid|no such) model\b|\bmodel\b.{0,120}(not found|not exist)"
+_NO_MODEL = (
+    r"model_not_found|not_found_error model: |(unknown|invalid|no such) model\b|\bmodel\b.{0,120}(not found|not exist)"
+)
 
 
 def classify(
@@ -68,6 +72,8 @@ def classify(
     details: dict[str, Any] = {"status": meant}
     if labels:
         details["provider_code"] = excerpt(labels[0], secrets)
+    if isinstance(body, dict) and isinstance(body.get("request_id"), str):
+        details["request_id"] = excerpt(body["request_id"], secrets)
     if (wait := retry_after(headers)) is not None:
         details["retry_after"] = wait
     if status:

@@ -1,0 +1,151 @@
+"""Any conversation as turns that the Messages protocol accepts, joined from encodings that are kept between calls."""
+
+import re
+from collections.abc import Container, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from par_host import Image, Message, ParError, ToolCall
+from par_providers.support.call_ids import wire_ids
+from par_providers.support.wire_json import dumps, is_object, loads
+
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_GO_ON = b'{"type":"text","text":"(continue)"}'
+"""For a user turn that the protocol needs and the conversation lacks."""
+_NO_RESULT = b'"is_error":true,"content":"(no result)"}'
+
+
+class _Encoded(NamedTuple):
+    blocks: bytes
+    """Joined by commas. For a result, its fields after the id."""
+    ids: Sequence[str] = ()
+    openings: Sequence[tuple[str, bytes]] = ()
+    """For each call, the runtime's id and the bytes that begin its result."""
+
+
+class History:
+    def __init__(self) -> None:
+        self._keys: dict[str, object] = {}
+
+    def turns(self, messages: Sequence[Message], provider: str) -> list[bytes]:
+        """The blocks of each turn. The user's come first and last, and alternate with the assistant's."""
+        if messages and messages[-1].role == "user":
+            _check_images(messages[-1])
+        key, encode = self._keys.setdefault(provider, object()), partial(_encode, provider)
+        turns: list[bytes] = []
+        taken: set[str] = set()
+        openings: Sequence[tuple[str, bytes]] = ()
+        results: dict[str | None, bytes] = {}
+        said: list[bytes] = []
+        for message in messages:
+            encoded = message.encoded(key, encode)
+            if message.role == "assistant":
+                if not taken.isdisjoint(encoded.ids):  # some servers number their calls afresh in each reply
+                    encoded = encode(message, taken)
+                taken.update(encoded.ids)
+                turns += _user_turn(openings, results, said), encoded.blocks
+                openings, results, said = encoded.openings, dict.fromkeys(dict(encoded.openings), b""), []
+            elif message.role != "tool":
+                said.append(encoded.blocks)
+            elif message.call_id in results:
+                results[message.call_id] = results[message.call_id] or encoded.blocks
+            else:  # its call is gone, and a result without one is refused
+                said.append(_joined(_content(("A tool's result:", *message.content))))
+        return [*turns, _user_turn(openings, results, said)]
+
+
+def tool_name(call: ToolCall) -> str:
+    """Servers check the history too, so a name that a model once got wrong goes back in a form that they accept."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name[:64]) or "unnamed"
+
+
+def _user_turn(openings: Sequence[tuple[str, bytes]], results: dict[str | None, bytes], said: list[bytes]) -> bytes:
+    answered = [opening + (results[call_id] or _NO_RESULT) for call_id, opening in openings]
+    return b",".join([*answered, *filter(None, said)]) or _GO_ON
+
+
+def _encode(provider: str, message: Message, taken: Container[str] = ()) -> _Encoded:
+    if message.role == "tool":
+        content = _content(message.content) or [_text("(no output)")]
+        plain = content[0]["text"] if len(content) == 1 and "text" in content[0] else content
+        return _Encoded(dumps({**({"is_error": True} if message.is_error else {}), "content": plain})[1:])
+    if message.role != "assistant":
+        return _Encoded(_joined(_content(message.content)))
+    own, calls = message.provider == provider, message.tool_calls
+    legal = all(re.fullmatch(r"[A-Za-z0-9_-]*", call.provider_id or "") for call in calls)
+    pairs = list(zip(calls, ids := wire_ids(calls, own=own and legal, taken=taken), strict=True))
+    # The state may be another protocol's, if the mount has changed its `use`.
+    kept = loads(message.state).get("anthropic", []) if own and message.state and is_object(message.state) else []
+    return _Encoded(
+        _joined(_reply(message.text, [_tool_use(call, wire_id) for call, wire_id in pairs], kept)),
+        ids,
+        [(call.id, b'{"type":"tool_result","tool_use_id":%b,' % dumps(wire_id)) for call, wire_id in pairs],
+    )
+
+
+def _reply(text: str, calls: list[dict[str, Any]], kept: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The kept blocks, with the text and the calls, as they are now, back in their places."""
+    lengths = [block["length"] for block in kept if block["type"] == "text"]
+    if sum(lengths) != len(text):  # a hook has changed it, so all of it goes in the first place
+        lengths = [len(text)] * len(lengths)
+    if not lengths:
+        first_call = next((n for n, block in enumerate(kept) if block["type"] == "tool_use"), len(kept))
+        kept, lengths = [*kept[:first_call], {"type": "text"}, *kept[first_call:]], [len(text)]
+    blocks: list[dict[str, Any]] = []
+    for block in kept:
+        if block["type"] == "text":
+            length = lengths.pop(0)
+            blocks += _content([text[:length]])
+            text = text[length:]
+        elif block["type"] == "tool_use":
+            blocks += calls[:1]
+            calls = calls[1:]
+        else:
+            blocks.append(block)
+    blocks += calls
+    if not blocks or blocks[-1]["type"] in ("thinking", "redacted_thinking"):  # neither is accepted as a turn
+        blocks.append(_text("(no answer)"))
+    return blocks
+
+
+def _tool_use(call: ToolCall, wire_id: str) -> dict[str, Any]:
+    arguments = loads(call.arguments) if is_object(call.arguments) else {}
+    return {"type": "tool_use", "id": wire_id, "name": tool_name(call), "input": arguments}
+
+
+def _content(parts: Sequence[str | Image]) -> list[dict[str, Any]]:
+    """Blank text is left out, since it is refused."""
+    return [
+        _text(part) if isinstance(part, str) else _image(part) or _text("(an image in a format that cannot be shown)")
+        for part in parts
+        if not isinstance(part, str) or part.strip()
+    ]
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _image(image: Image) -> dict[str, Any] | None:
+    if image.url[:5].lower() != "data:":
+        return {"type": "image", "source": {"type": "url", "url": image.url}}
+    head, _, data = image.url[5:].partition(",")
+    media_type, *options = head.lower().replace("image/jpg", "image/jpeg").split(";")
+    if media_type not in _IMAGE_TYPES or "base64" not in options:
+        return None
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
+
+
+def _check_images(newest: Message) -> None:
+    """An older image becomes a note instead, or it would fail every later turn of its session."""
+    if any(isinstance(part, Image) and not _image(part) for part in newest.content):
+        raise ParError(
+            "The Messages protocol cannot carry this image.",
+            category="unsupported",
+            code="unsupported_image",
+            remedy="Send a JPEG, PNG, GIF or WebP image, as an http(s) URL or in base64.",
+        )
+
+
+def _joined(blocks: list[dict[str, Any]]) -> bytes:
+    return dumps(blocks)[1:-1]

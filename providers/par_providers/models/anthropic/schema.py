@@ -1,0 +1,88 @@
+"""An output schema in the subset of JSON Schema that the Messages protocol enforces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from par_providers.support.wire_json import dumps, loads
+
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
+_DEFINITIONS = ("$defs", "definitions")
+
+
+class _Inexpressible(Exception):
+    """The subset would forbid answers that the schema asks for."""
+
+
+def enforceable(schema: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The schema with its objects closed and other constraints in descriptions, or None if it has no such form."""
+    root = loads(dumps(schema))
+    definitions = {f"#/{key}/{name}": value for key in _DEFINITIONS for name, value in root.get(key, {}).items()}
+    try:
+        return _Narrowing(definitions).root(root)
+    except _Inexpressible:
+        return None
+
+
+class _Narrowing:
+    def __init__(self, definitions: dict[str, Any]) -> None:
+        self._definitions = definitions
+        self._narrowed: dict[str, dict[str, Any] | None] = {}
+
+    def root(self, schema: dict[str, Any]) -> dict[str, Any]:
+        result = self._node(schema)
+        for ref, definition in self._narrowed.items():
+            _, key, name = ref.split("/", 2)
+            result.setdefault(key, {})[name] = definition
+        return result
+
+    def _node(self, schema: object) -> dict[str, Any]:
+        if not isinstance(schema, dict) or schema.keys().isdisjoint(
+            ("type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const")
+        ):
+            raise _Inexpressible  # any value at all
+        node: dict[str, Any] = {}
+        told: dict[str, Any] = {}
+        for key, value in schema.items():
+            if key == "properties":
+                node[key] = {name: self._node(inner) for name, inner in value.items()}
+            elif key == "items":
+                node[key] = self._node(value)
+            elif key in ("anyOf", "oneOf") or (key == "allOf" and len(value) == 1):
+                node["anyOf"] = [self._node(inner) for inner in value]
+            elif key in ("allOf", "prefixItems", "patternProperties"):
+                raise _Inexpressible
+            elif key == "$ref":
+                node[key] = self._follow(value)
+            elif _is_enforced(key, value):
+                node[key] = value
+            elif key not in (*_DEFINITIONS, "$schema", "$id", "additionalProperties"):
+                told[key] = value
+        if node.keys().isdisjoint(("type", "$ref", "anyOf", "enum", "const")):
+            raise _Inexpressible
+        types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+        if "object" in types:
+            others = schema.get("additionalProperties", "properties" not in schema)
+            if others is not False and (others or not schema.get("properties")):
+                raise _Inexpressible  # a mapping, which closing would leave empty
+            node.update(properties=node.get("properties", {}), additionalProperties=False)
+        if told:
+            node["description"] = f"{node.get('description', '')}\n\n{dumps(told).decode()}".lstrip()
+        return node
+
+    def _follow(self, ref: str) -> str:
+        if ref not in self._narrowed:
+            self._narrowed[ref] = None
+            self._narrowed[ref] = self._node(self._definitions.get(ref))
+        elif self._narrowed[ref] is None:
+            raise _Inexpressible  # it contains itself
+        return ref
+
+
+def _is_enforced(key: str, value: Any) -> bool:
+    if key in ("enum", "const"):
+        return not any(isinstance(one, dict | list) for one in (value if key == "enum" else [value]))
+    return (
+        key in ("type", "required", "title", "description")
+        or (key == "format" and value in _FORMATS)
+        or (key == "minItems" and value in (0, 1))
+    )
