@@ -220,6 +220,12 @@ async def a_failing_model(watch):
             await watch(host).agents.invoke("a", "Go")
 
 
+@emits("model/failed", "model/fell_back", "model/responded")
+async def a_fallback(watch):
+    async with agent_host(ParError("Down.", category="external_failure"), "one", fallback="fallback") as host:
+        await watch(host).agents.invoke("a", "Go", options={"retry": False, "fallback": {"models": ["mock/spare"]}})
+
+
 @emits("tool/invoked", "tool/completed", "tool/failed")
 async def tool_calls(watch):
     async def ping() -> str:
