@@ -79,7 +79,8 @@ class CallFilter:
 
     def __init__(self, emit: Callable[[RunEvent], None]) -> None:
         self._emit = emit
-        self._reset()
+        self._shown: list[str] = []
+        self._held, self._in_call = "", False
 
     def emit(self, event: RunEvent) -> None:
         if not isinstance(event, TextDelta):
@@ -116,5 +117,4 @@ class CallFilter:
             self._emit(TextDelta(text))
 
     def _reset(self) -> None:
-        self._shown: list[str] = []
-        self._held, self._in_call = "", False
+        self._shown, self._held, self._in_call = [], "", False
