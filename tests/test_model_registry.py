@@ -8,6 +8,7 @@ from par_host import (
     ModelRequest,
     ModelResponse,
     ParError,
+    RunContext,
     TextDelta,
     Usage,
     plugin,
@@ -106,7 +107,7 @@ async def test_registering_by_hand():
 async def test_whatever_a_provider_does_its_attempt_ends_in_one_event(reply, raised, code):
     events = []
     async with registry(main=Model(reply)) as host:
-        host.events.subscribe(Event, events.append)
+        host.events.subscribe(Event, events.append, scope=RunContext().scope)
         with pytest.raises(raised):
             await host.providers.complete(ModelRequest("main/x", []))
     assert [event.type for event in events] == ["model/requested", "model/failed"]

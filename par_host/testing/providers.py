@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from par_host import (
+    DEFAULT_SCOPE,
     Context,
     Event,
     Message,
@@ -178,11 +179,11 @@ class ProvidersContract(ServiceContract):
         run, events = RunContext(agent="a", scope="ana"), list[Any]()
         answer = ModelResponse(Message("assistant", ("hi",)), "length", Usage(1, 2))
         async with rig.host(ParError("No.", code="nope"), answer) as host:
-            host.events.subscribe(Event, events.append)
+            host.events.subscribe(Event, events.append, run_id=run.id)
             with refused("nope", "a call to a failing provider"):
                 await host.providers.complete(ModelRequest("mock/m", [], run=run))
             await host.providers.complete(ModelRequest("mock/m", [], run=run))
-        kinds = ["model/requested", "model/failed", "model/requested", "model/responded"]
+        kinds = ["model/requested", "model/failed", "model/requested", "model/responded", "model/truncated"]
         same([event.type for event in events], kinds, "the events")
         same({(e.model, e.run_id, e.agent, e.scope) for e in events}, {("mock/m", run.id, "a", "ana")}, "their run")
         same((events[1].code, events[3].finish, events[3].usage), ("nope", "length", Usage(1, 2)), "their facts")
@@ -191,7 +192,7 @@ class ProvidersContract(ServiceContract):
     async def test_cancelling_a_call_stops_its_provider(self, rig: Rig) -> None:
         events, never = list[Any](), asyncio.get_running_loop().create_future()
         async with rig.host(lambda request: never) as host:
-            host.events.subscribe(Event, events.append)
+            host.events.subscribe(Event, events.append, scope=DEFAULT_SCOPE)
             call = asyncio.create_task(host.providers.complete(ModelRequest("mock/m", [])))
             await until(lambda: rig.model.requests, call)
             await cancel(call)

@@ -186,8 +186,8 @@ async def test_a_wrong_call_is_refused(arguments, code):
 async def test_model_and_tool_events_go_out_on_the_bus():
     seen = []
     async with running(call("add", a=1, b=2), "3", tools=[add]) as (host, _):
-        host.events.subscribe(Event, seen.append)
+        host.events.subscribe(Event, seen.append, session_id="s")
         await host.agents.invoke("a", "go", session_id="s", scope="t")
     model, tool = ["model/requested", "model/responded"], ["tool/invoked", "tool/completed"]
-    assert [event.type for event in seen] == [*model, *tool, *model]
+    assert [event.type for event in seen] == ["turn/started", *model, *tool, *model, "turn/ended"]
     assert {(e.session_id, e.scope, e.agent, e.run_id) for e in seen} == {("s", "t", "a", seen[0].run_id)}

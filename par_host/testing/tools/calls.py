@@ -125,7 +125,7 @@ class CallTests(ServiceContract):
         shown, events = list[Any](), list[Any]()
         run = RunContext(agent="a", scope="ana", emit=shown.append)
         async with rig.host(tools=[Work().add]) as host:
-            host.events.subscribe(Event, events.append)
+            host.events.subscribe(Event, events.append, run_id=run.id)
             await host.tools.call("add", {"a": 1}, run=run, call_id="ok")
             await host.tools.call("add", "{", run=run, call_id="bad")
         expected = [("tool_started", "ok"), ("tool_finished", "ok"), ("tool_finished", "bad")]
