@@ -77,7 +77,7 @@ def using(server, retry=None, **config):
 
 @pytest.fixture
 async def ask(server):
-    async with using(server, prompt_cache="off") as ask:
+    async with using(server, prompt_cache=False) as ask:
         yield ask
 
 
@@ -233,7 +233,7 @@ async def test_a_stream_split_anywhere_gives_the_same_answer(server, ask):
 
 
 async def test_signed_blocks_return_after_a_restart_and_only_to_their_issuer(server):
-    table = {"use": "anthropic", "base_url": server.url, "prompt_cache": "off"}
+    table = {"use": "anthropic", "base_url": server.url, "prompt_cache": False}
     server.script(sse(events(RICH)))
     for provider in ("first", "first", "second"):
         composition = {
@@ -311,8 +311,8 @@ MARKED = {**text("Rules."), "cache_control": {"type": "ephemeral", "ttl": "1h"}}
     ("config", "turns", "markers", "hours"),
     [
         ({}, [14, 16], 4, 0),
-        ({"prompt_cache": "1h"}, [14, 16], 4, 4),
-        ({"prompt_cache": "off"}, [], 0, 0),
+        ({"cache_ttl": "1h"}, [14, 16], 4, 4),
+        ({"prompt_cache": False}, [], 0, 0),
         ({"body": {"system": [MARKED] * 3}}, [16], 4, 4),
         ({"body": {"system": [MARKED] * 4}}, [], 4, 4),
         ({"body": {"cache_control": {"type": "ephemeral"}}}, [14], 2, 0),

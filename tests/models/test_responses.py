@@ -380,3 +380,11 @@ async def test_llama_cpp_captures_of_a_tool_call(server, ask, name):
     [call] = answer.message.tool_calls
     assert (answer.finish, call.name, call.arguments) == ("tool_calls", "calculator", '{"expression": "1234 * 5678"}')
     assert call.provider_id.startswith("call_")
+
+
+async def test_prompt_cache_false_sends_no_key(server):
+    server.default = plain(response(said("Fine.")))
+    tree = {"providers": {"r": {**mount(server)["r"], "prompt_cache": False}}, "agents": {"a": {"model": "r/m"}}}
+    async with Host.from_dict(tree) as host:
+        await host.agents.invoke("a", "hi")
+    assert "prompt_cache_key" not in server.requests[0].json

@@ -15,7 +15,7 @@ _FINISH: dict[str, Literal["stop", "length", "refusal"]] = {
 }
 
 
-class _Text:
+class GrowingText:
     """Text that arrives in pieces, which may cut a surrogate pair in two."""
 
     def __init__(self, delta: Callable[[str], RunEvent], request: ModelRequest) -> None:
@@ -58,7 +58,7 @@ class _Call:
 class ChatAnswer:
     def __init__(self, request: ModelRequest) -> None:
         self.complete = False
-        self._text, self._reasoning = _Text(TextDelta, request), _Text(ReasoningDelta, request)
+        self._text, self._reasoning = GrowingText(TextDelta, request), GrowingText(ReasoningDelta, request)
         self._calls: list[_Call] = []
         self._state: dict[str, Any] = {}
         self._usage: Any = None
@@ -151,7 +151,7 @@ class ChatAnswer:
         for fragment in delta.get("tool_calls") or ():
             self._add_call(fragment, whole)
 
-    def _add_content(self, content: Any, to: _Text) -> None:
+    def _add_content(self, content: Any, to: GrowingText) -> None:
         if isinstance(content, list):
             for part in content:
                 self._add_content(part.get("thinking"), self._reasoning)

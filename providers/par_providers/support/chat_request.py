@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from par_host import Message, ModelRequest, ToolCall, ToolSpec
 from par_providers.support.call_ids import derived_id, wire_ids
+from par_providers.support.history import Encoded, ending, pieces_of
 from par_providers.support.strict_schema import strict
 from par_providers.support.wire_json import dumps, is_object, loads
 
@@ -68,25 +69,9 @@ class ChatEncoder:
     def _messages(self, messages: Sequence[Message], provider: str) -> list[bytes]:
         """Pieces to join. Each message begins with a comma."""
         key, encode = self._keys.setdefault(provider, object()), partial(self._message, provider)
-        pieces: list[bytes] = []
-        endings: dict[str | None, bytes] = {}
-        taken: set[str] = set()
-        for message in messages:
-            data, ids, its_endings = message.encoded(key, encode)
-            if ids:
-                if not taken.isdisjoint(ids):  # some servers number their calls afresh in each reply
-                    data, ids, its_endings = encode(message, taken)
-                taken.update(ids)
-                endings = its_endings
-            pieces.append(data)
-            if message.role == "tool":
-                pieces.append(endings.get(message.call_id) or _ending(derived_id(message.call_id or "")))
-        return pieces
+        return pieces_of(messages, key, encode)
 
-    def _message(
-        self, provider: str, message: Message, taken: Container[str] = ()
-    ) -> tuple[bytes, list[str], dict[str | None, bytes]]:
-        """The encoding, the ids of its calls, and the bytes that end each call's result, which lacks its id."""
+    def _message(self, provider: str, message: Message, taken: Container[str] = ()) -> Encoded:
         if message.role == "tool":
             return b',{"role":"tool","content":%b,"tool_call_id":' % dumps(message.text), [], {}
         if message.role != "assistant":
@@ -98,16 +83,12 @@ class ChatEncoder:
             wire["tool_calls"] = [_call(call, wire_id) for call, wire_id in zip(calls, ids, strict=True)]
         if own and self._echo_reasoning:
             _echo(message, wire)
-        return b"," + dumps(wire), ids, {call.id: _ending(wire_id) for call, wire_id in zip(calls, ids, strict=True)}
+        return b"," + dumps(wire), ids, {call.id: ending(wire_id) for call, wire_id in zip(calls, ids, strict=True)}
 
 
 def _response_format(schema: Mapping[str, Any]) -> dict[str, Any]:
     form = strict(schema)
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": form or schema, "strict": bool(form)}}
-
-
-def _ending(wire_id: str) -> bytes:
-    return dumps(wire_id) + b"}"
 
 
 def _content(message: Message) -> object:

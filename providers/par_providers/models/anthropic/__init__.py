@@ -21,7 +21,8 @@ class Config(WireConfig):
     own_fields = ("model", "messages", "tools", "stream")
 
     max_tokens: int = Field(8192, ge=1, description="The cap on an answer, thinking included, if the agent sets none.")
-    prompt_cache: Literal["5m", "1h", "off"] = Field("5m", description="How long the server is asked to cache prompts.")
+    prompt_cache: bool = Field(True, description="Mark the prompt for caching.")
+    cache_ttl: Literal["5m", "1h"] = Field("5m", description="How long the server is asked to cache prompts.")
 
     @field_validator("body")
     @classmethod
@@ -39,7 +40,9 @@ class Config(WireConfig):
 class Messages:
     def __init__(self, config: Config, headers: dict[str, str]) -> None:
         self._encoder = MessagesEncoder(
-            max_tokens=config.max_tokens, prompt_cache=config.prompt_cache, body=config.body
+            max_tokens=config.max_tokens,
+            prompt_cache=config.cache_ttl if config.prompt_cache else "off",
+            body=config.body,
         )
         self._endpoint = ModelEndpoint(
             _with_version(config.base_url),

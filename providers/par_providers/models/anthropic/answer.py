@@ -4,7 +4,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from par_host import Message, ModelRequest, ModelResponse, ParError, ReasoningDelta, TextDelta, ToolCall, Usage
-from par_providers.support.chat_answer import _Text
+from par_providers.support.chat_answer import GrowingText
 from par_providers.support.model_endpoint import ModelEndpoint, ServerError, UnknownFinish
 from par_providers.support.wire_json import dumps, is_object, loads, well_formed
 
@@ -54,7 +54,7 @@ class MessagesAnswer:
         self.stop_reason = ""
         self._provider, self._endpoint = request.provider, endpoint
         self._pinged_since = 0.0
-        self._shown = {"text": _Text(TextDelta, request), "thinking": _Text(ReasoningDelta, request)}
+        self._shown = {"text": GrowingText(TextDelta, request), "thinking": GrowingText(ReasoningDelta, request)}
         self._blocks: list[_Block] = []
         self._by_index: dict[object, _Block] = {}
         self._counts: dict[str, int] = {}

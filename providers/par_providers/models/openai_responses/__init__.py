@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from par_host import Context, ModelProvider, ModelRequest, ModelResponse, plugin
 from par_providers.models.openai_responses.answer import ResponsesAnswer
@@ -14,6 +14,8 @@ from par_providers.support.wire_config import OPENAI, WireConfig, connected
 
 
 class Config(WireConfig):
+    prompt_cache: bool = Field(True, description="Send a `prompt_cache_key` for each session.")
+
     vendor = OPENAI
     # The session's log is the only history, so the fields that would keep one on the server are ours too.
     own_fields = (
@@ -38,7 +40,7 @@ class Config(WireConfig):
 
 class _Responses:
     def __init__(self, config: Config, headers: Mapping[str, str]) -> None:
-        self._encoder = ResponsesEncoder(config.body)
+        self._encoder = ResponsesEncoder(config.body, prompt_cache=config.prompt_cache)
         self._endpoint = ModelEndpoint(
             config.base_url,
             "/responses",

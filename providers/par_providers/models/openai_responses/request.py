@@ -7,7 +7,8 @@ from typing import Any
 
 from par_host import Message, ModelRequest, ToolSpec
 from par_providers.models.openai_responses.replay import items_of
-from par_providers.support.call_ids import derived_id, wire_ids
+from par_providers.support.call_ids import wire_ids
+from par_providers.support.history import Encoded, ending, pieces_of
 from par_providers.support.strict_schema import strict
 from par_providers.support.wire_json import dumps
 
@@ -16,14 +17,16 @@ _MAX_KEPT_TOOLS = 4096
 
 
 class ResponsesEncoder:
-    def __init__(self, body: Mapping[str, Any]) -> None:
-        self._body = body
+    def __init__(self, body: Mapping[str, Any], *, prompt_cache: bool) -> None:
+        self._body, self._prompt_cache = body, prompt_cache
         self._tools: dict[int, tuple[ToolSpec, bytes]] = {}
         self._keys: dict[str, object] = {}
 
     def head(self, request: ModelRequest) -> dict[str, Any]:
         """Every field but the tools and the input."""
-        head = {"model": request.model_name, "store": False, "prompt_cache_key": _cache_key(request), **self._body}
+        head = {"model": request.model_name, "store": False, **self._body}
+        if self._prompt_cache:
+            head.setdefault("prompt_cache_key", _cache_key(request))
         head.update(
             {wire: value for name, wire in _SETTINGS.items() if (value := request.settings.get(name)) is not None}
         )
@@ -57,26 +60,10 @@ class ResponsesEncoder:
     def _input(self, messages: Sequence[Message], provider: str) -> list[bytes]:
         """Pieces to join. Each item begins with a comma."""
         key, encode = self._keys.setdefault(provider, object()), partial(_message, provider)
-        pieces: list[bytes] = []
-        endings: dict[str | None, bytes] = {}
-        taken: set[str] = set()
-        for message in messages:
-            data, ids, its_endings = message.encoded(key, encode)
-            if ids:
-                if not taken.isdisjoint(ids):  # some servers number their calls afresh in each reply
-                    data, ids, its_endings = encode(message, taken)
-                taken.update(ids)
-                endings = its_endings
-            pieces.append(data)
-            if message.role == "tool":
-                pieces.append(endings.get(message.call_id) or _ending(derived_id(message.call_id or "")))
-        return pieces
+        return pieces_of(messages, key, encode)
 
 
-def _message(
-    provider: str, message: Message, taken: Container[str] = ()
-) -> tuple[bytes, list[str], dict[str | None, bytes]]:
-    """The encoding, the ids of its calls, and the bytes that end each call's result, which lacks its id."""
+def _message(provider: str, message: Message, taken: Container[str] = ()) -> Encoded:
     if message.role == "tool":
         return b',{"type":"function_call_output","output":%b,"call_id":' % dumps(_content(message)), [], {}
     if message.role != "assistant":
@@ -84,11 +71,7 @@ def _message(
     own = message.provider == provider
     ids = wire_ids(message.tool_calls, own=own, taken=taken)
     data = b"," + dumps(items_of(message, ids, own=own))[1:-1]
-    return data, ids, {call.id: _ending(wire_id) for call, wire_id in zip(message.tool_calls, ids, strict=True)}
-
-
-def _ending(wire_id: str) -> bytes:
-    return dumps(wire_id) + b"}"
+    return data, ids, {call.id: ending(wire_id) for call, wire_id in zip(message.tool_calls, ids, strict=True)}
 
 
 def _content(message: Message) -> object:
