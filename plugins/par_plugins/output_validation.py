@@ -36,7 +36,7 @@ def output_validation(ctx: Context, config: Config) -> None:
 
 
 def _faults(schema: Mapping[str, Any], content: str) -> str:
-    """A result is text by now: JSON, a string without its quotes, or nothing for None. Any reading that fits will do."""
+    """A result is text by now: JSON, a string without its quotes, or nothing for None. Any reading may fit."""
     try:
         value = from_json(content, allow_inf_nan=False) if content else None
     except ValueError:

@@ -8,7 +8,17 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from par_host import AttemptReset, Context, ModelRequest, ModelResponse, ReasoningDelta, RunEvent, TextDelta, plugin
+from par_host import (
+    AttemptReset,
+    Context,
+    Image,
+    ModelRequest,
+    ModelResponse,
+    ReasoningDelta,
+    RunEvent,
+    TextDelta,
+    plugin,
+)
 
 PRIORITY = 10
 
@@ -40,7 +50,7 @@ def think_tag_strip(ctx: Context, config: Config) -> None:
         whole(TextDelta(text))
         whole.finish()
         text, others = "".join(whole.text), [part for part in message.content if not isinstance(part, str)]
-        content = (text, *others) if text else tuple(others)
+        content: tuple[str | Image, ...] = (text, *others) if text else tuple(others)
         reasoning = message.reasoning + "".join(whole.reasoning)
         return replace(response, message=replace(message, content=content, reasoning=reasoning))
 
@@ -74,10 +84,12 @@ class _Splitter:
                 self._reset()
             elif isinstance(event, ReasoningDelta):
                 self.reasoning.append(event.text)
-            return self._emit(event)
+            self._emit(event)
+            return
         text, self._held = self._held + event.text, ""
         if (start := text.rfind("<")) < 0:
-            return self._put(text)
+            self._put(text)
+            return
         if text[start:] in self._beginnings:
             text, self._held = text[:start], text[start:]
         for number, piece in enumerate(self._pattern.split(text)):
@@ -95,7 +107,8 @@ class _Splitter:
             self._closer = f"</{tag[1:]}"
         elif not self._tagged and self.text:  # the prompt opened the span, so what went out as text was reasoning
             earlier, thought = "".join(self.reasoning), "".join(self.text)
-            self(AttemptReset())
+            self.text, self.reasoning, self._answering = [], [], False
+            self._emit(AttemptReset())
             if reasoning := earlier + thought * self._keep:
                 self(ReasoningDelta(reasoning))
         self._tagged = True

@@ -12,7 +12,10 @@ _START = r"(?=[\d(+])(?<!\d)(?<!\d\.)"  # not within a longer number, or a fract
 _GAP = r"[ \xa0.-]"
 _PATTERNS = {
     "email": rf"(?<![{_LOCAL}])[{_LOCAL}]++{_DOMAIN}(?:[{_LOCAL}]*+{_DOMAIN})*",
-    "card": rf"{_START}(?:\d{{4}}(?:{_GAP}?\d{{4}}){{3}}(?:{_GAP}\d{{4}})*|3[47]\d\d{_GAP}?\d{{6}}{_GAP}?\d{{5}})(?!\d)",
+    "card": (
+        rf"{_START}(?:\d{{4}}(?:{_GAP}?\d{{4}}){{3}}(?:{_GAP}\d{{4}})*"
+        rf"|3[47]\d\d{_GAP}?\d{{6}}{_GAP}?\d{{5}})(?!\d)"
+    ),
     "ssn": rf"{_START}\d{{3}}{_GAP}\d\d{_GAP}\d{{4}}(?!\d)",
     "phone": (
         rf"{_START}(?!(?<=[A-Za-z])\d{{10}}|\d{{10,11}}[A-Za-z])"  # bare digits beside a letter are part of an id
@@ -37,7 +40,8 @@ class Masker:
 
     def text(self, text: str) -> str:
         """Matches that overlap are replaced as one, so that no pattern leaves a piece of another's match behind."""
-        pieces, done = [], 0
+        pieces: list[str] = []
+        done = 0
         for start, end in sorted(self._spans(text)):
             if start >= done:
                 pieces += text[done:start], self._replacement

@@ -65,7 +65,7 @@ class Body:
         except (KeyboardInterrupt, GeneratorExit, asyncio.CancelledError):
             raise
         except BaseException as error:  # a SystemExit that left the task would stop the event loop
-            logger.info("The tool %s failed", slot.tool.spec.name, exc_info=error)
+            logger.debug("The tool %s failed", slot.tool.spec.name, exc_info=error)
             return failure(error)
 
 
