@@ -27,6 +27,8 @@ class ModelRequest:
     run: RunContext = field(default_factory=RunContext)
     output_schema: Mapping[str, Any] | None = None
     """A JSON Schema that the final text should obey; tool calls stay possible. The caller still validates."""
+    deadline: float | None = None
+    """When, on the event loop's clock, a wrapper will cancel the attempt. That then counts as a timeout."""
 
     @property
     def provider(self) -> str:

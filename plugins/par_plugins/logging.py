@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 
 from par_host import Context, ModelRequest, ModelResponse, ParError, RunContext, ToolRequest, ToolResult, plugin
 
-PRIORITY = -100
+PRIORITY = -300
+"""Outside `pii_mask`, so that what comes back is masked."""
 logger = logging.getLogger("par_host.calls")
 
 

@@ -20,7 +20,7 @@ class Config(BaseModel):
     per: Literal["provider", "model"] = Field("provider", description='What has a window: "provider" or "model".')
     per_scope: bool = Field(False, description="Give each scope windows of its own.")
     max_wait: float | None = Field(None, ge=0, description="Seconds after which a waiting call fails. Unset: never.")
-    max_pause: float = Field(120, ge=0, description="The most seconds for which a Retry-After holds calls back.")
+    max_pause: float = Field(120, ge=0, description="A Retry-After of up to these seconds holds other calls back.")
 
 
 class Window:
@@ -104,6 +104,7 @@ def rate_limit(ctx: Context, config: Config) -> None:
         try:
             return await call_next(request)
         except ParError as error:
-            if error.retryable and isinstance(asked := error.details.get("retry_after"), int | float):
-                limiter.pause(target, min(asked, chosen.max_pause))
+            asked = error.details.get("retry_after")
+            if error.retryable and isinstance(asked, int | float) and asked <= chosen.max_pause:
+                limiter.pause(target, asked)  # a longer wait would keep calls from failing over
             raise

@@ -90,10 +90,10 @@ class _Splitter:
         if (start := text.rfind("<")) < 0:
             self._put(text)
             return
-        if text[start:] in self._beginnings:
-            text, self._held = text[:start], text[start:]
+        text, held = (text[:start], text[start:]) if text[start:] in self._beginnings else (text, "")
         for number, piece in enumerate(self._pattern.split(text)):
             (self._tag if number % 2 else self._put)(piece)
+        self._held = held  # last, since a lone closing tag resets everything
 
     def finish(self) -> None:
         self._put(self._held)

@@ -23,7 +23,8 @@ def timeout(ctx: Context, config: Config) -> None:
     ) -> ModelResponse:
         seconds = ctx.options(request.run.options, config).seconds
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds) as limit:
+                request.deadline = limit.when()
                 return await call_next(request)
         except TimeoutError:  # ours: whatever fails inside `call_next` arrives as a ParError
             raise ParError(

@@ -77,7 +77,9 @@ class ModelRegistry:
                 raise _not_a_response(f"The provider {request.provider!r}", response)
             message = replace(response.message, provider=request.provider)
         except asyncio.CancelledError:
-            events.publish(ModelFailed.of(run, model=model, code="cancelled", seconds=time.perf_counter() - began))
+            late = request.deadline and asyncio.get_running_loop().time() + 0.001 >= request.deadline
+            code = "timeout" if late else "cancelled"
+            events.publish(ModelFailed.of(run, model=model, code=code, seconds=time.perf_counter() - began))
             raise
         except Exception as error:
             failure = ParError.wrap(error, f"The provider {request.provider!r}", code="provider_failed")

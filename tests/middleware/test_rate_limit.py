@@ -111,13 +111,13 @@ async def test_the_longest_wait_is_not_multiplied_by_retry(limited, max_wait):
     assert began == [("a", 0), ("c", max_wait)]
 
 
-@pytest.mark.parametrize(("config", "time"), [({}, 30), ({"max_pause": 5}, 5)])
+@pytest.mark.parametrize(("config", "time"), [({}, 30), ({"max_pause": 5}, 0)])
 async def test_retry_after_holds_back_every_scope_of_that_provider(limited, config, time):
     async with limited(busy(30), per_scope=True, **config) as (ask, began):
         with failing("rate_limited"):
             await ask("a", retry=False)
         await asyncio.gather(ask("b", scope="ana"), ask("c", model="q/m"))
-    assert began == [("a", 0), ("c", 0), ("b", time)]
+    assert sorted(began) == [("a", 0), ("b", time), ("c", 0)]
 
 
 async def test_each_attempt_of_retry_counts(limited):

@@ -13,6 +13,7 @@ from par_host import (
     AttemptReset,
     Context,
     Image,
+    LogicalSession,
     Message,
     ModelRequest,
     ModelResponse,
@@ -20,6 +21,7 @@ from par_host import (
     ReasoningDelta,
     RunContext,
     RunEvent,
+    SessionHeader,
     Step,
     TextDelta,
     ToolRequest,
@@ -58,6 +60,7 @@ class Config(BaseModel):
 @plugin
 def pii_mask(ctx: Context, config: Config) -> None:
     make = lru_cache(maxsize=64)(Masker)
+    history = _History()
     instructions = lru_cache(maxsize=64)(Masker.text)  # long, and the same from step to step
 
     def masker(run: RunContext) -> Masker:
@@ -79,9 +82,11 @@ def pii_mask(ctx: Context, config: Config) -> None:
         request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[ModelResponse]]
     ) -> ModelResponse:
         mask, session = masker(request.run), request.run.session
-        if session is None or request.messages is not session.surface.messages:  # a session's were masked as they came
+        if session is None or request.messages is not session.surface.messages:
             request.instructions = instructions(mask, request.instructions)
             request.messages = [_message(mask, message, request.tools) for message in request.messages]
+        else:
+            request.messages = history.masked(mask, session, request.tools)
         live = None
         if request.stream:
             request.emit = live = _MaskedEmit(mask, request.emit)
@@ -150,6 +155,26 @@ def _error(mask: Masker, error: ParError) -> ParError:
     error.message, error.remedy = mask.data(error.message), error.remedy and mask.data(error.remedy)
     error.args = tuple(mask.value(error.args))
     return error
+
+
+class _History:
+    """A session may hold messages from before the mask. Each is looked at once, unless it has something to hide."""
+
+    def __init__(self) -> None:
+        self._clean_below: dict[tuple[Masker, SessionHeader], int] = {}
+
+    def masked(self, mask: Masker, session: LogicalSession, tools: Sequence[ToolSpec]) -> Sequence[Message]:
+        surface, key = session.surface, (mask, session.header)
+        checked, clean_below = self._clean_below.pop(key, 0), session.seq
+        messages = list(surface.messages)
+        for position in [position for position, seq in enumerate(surface.seqs) if seq >= checked]:
+            messages[position] = _message(mask, messages[position], tools)
+            if messages[position] is not surface.messages[position]:
+                clean_below = min(clean_below, surface.seqs[position])
+        self._clean_below[key] = clean_below
+        if len(self._clean_below) > 4096:
+            del self._clean_below[next(iter(self._clean_below))]
+        return surface.messages if clean_below == session.seq else messages
 
 
 class _MaskedEmit:

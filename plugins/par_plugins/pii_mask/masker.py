@@ -25,6 +25,8 @@ _PATTERNS = {
 _LAST_BREAK = rf"(?s).*(?:[^{_LOCAL}@() \xa0]|(?<![\d)])[ \xa0])"
 """Up to the last character that no built-in pattern can take or look across."""
 _TOKEN = r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*'
+_UNIX_TIME = re.compile(r"(1[4-9]|20)\d{8}(\.\d+)?")
+"""As a JSON number this is a time between 2014 and 2036, not a phone number."""
 _ESCAPE = r'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])'
 
 
@@ -76,6 +78,8 @@ class Masker:
 
     def _token(self, match: re.Match[str]) -> str:
         token = match[0]
+        if _UNIX_TIME.fullmatch(token):
+            return token
         plain = json.loads(token) if token[0] == '"' else token
         masked = self.data(plain) if token[0] == '"' else self.text(plain)
         return token if masked == plain else _encodable(json.dumps(masked, ensure_ascii=False))
@@ -87,7 +91,11 @@ class Masker:
             return {self.value(key): self.value(member) for key, member in value.items()}
         if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
-        if type(value) in (int, float) and (masked := self.text(str(value))) != str(value):
+        if (
+            type(value) in (int, float)
+            and not _UNIX_TIME.fullmatch(str(value))
+            and (masked := self.text(str(value))) != str(value)
+        ):
             return masked
         return value
 
