@@ -1,6 +1,7 @@
 """One module per service: its Protocol and value types, and no implementation."""
 
 from par_host.services.agents import AgentService
+from par_host.services.approvals import ApprovalService
 from par_host.services.events import EventService
 from par_host.services.providers import ProviderService
 from par_host.services.session_query import SessionQueryService
@@ -13,6 +14,7 @@ PROTOCOLS: dict[str, type] = {
     "session_storage": SessionStorage,
     "sessions": SessionService,
     "session_query": SessionQueryService,
+    "approvals": ApprovalService,
     "providers": ProviderService,
     "tools": ToolService,
     "agents": AgentService,
@@ -28,6 +30,7 @@ class Services:
     events: EventService
     sessions: SessionService
     session_query: SessionQueryService
+    approvals: ApprovalService
     providers: ProviderService
     tools: ToolService
     agents: AgentService

@@ -1,17 +1,21 @@
 """`agents`: definitions, and the loop that runs them."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from par_host.errors import ParError
+from par_host.services.approvals import Approval
 from par_host.services.messages import Image, Input, Usage
 from par_host.services.runs import RunContext, RunEvent
-from par_host.services.sessions import AnyScope, LogicalSession
+from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, LogicalSession, SessionEvent
 from par_host.services.tools import ToolSpec
+
+T = TypeVar("T")
+Schema = Mapping[str, Any]
 
 
 class _ParErrors(type(BaseModel)):  # type: ignore[misc]
@@ -33,6 +37,15 @@ else:
         pass
 
 
+class Handoff(_Definition):
+    """An agent to which a turn may be passed."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    agent: str = Field(pattern=r"^[\w-]{1,52}$", description="Its name.")
+    context: bool = Field(default=True, description="False shows it only the task, not the conversation.")
+
+
 class Agent(_Definition):
     """The same as an `[agents.<name>]` table."""
 
@@ -40,15 +53,26 @@ class Agent(_Definition):
 
     name: str = Field(min_length=1)
     model: str = Field(pattern=r"^[^/]+/.+", description='"<provider>/<model>", such as "openai/gpt-5".')
-    instructions: str = Field(default="", description="The system prompt.")
+    instructions: str = Field(default="", description="The system prompt. `{{name}}` stands for a variable.")
+    variables: Mapping[str, Any] = Field(default_factory=dict, description="Defaults for those variables.")
+    description: str = Field(default="", description="What other agents are told of this one.")
     tools: Sequence[str] = Field(default=(), description="Tool names, or patterns with `*`.")
+    as_tool: bool = Field(default=False, description="Also register it as a tool of its name, for other agents.")
+    handoffs: Sequence[str | Handoff] = Field(default=(), description="Agents to which it may pass the turn.")
+    output_type: Any = Field(default=None, description='A type, "module:Name" or a JSON Schema.')
+    output_retries: int = Field(default=2, ge=0, description="How often an output that does not fit is sent back.")
     options: Mapping[str, Any] = Field(default_factory=dict, description="By mount: its options, or false for off.")
     max_iterations: int = Field(default=25, ge=1, description="The most model calls in one run.")
+    on_iteration_limit: Literal["fail", "answer"] = Field(
+        default="fail", description='"answer" asks once more, without tools, for the best answer so far.'
+    )
+    max_continuations: int = Field(default=0, ge=0, description="How often an answer cut at `max_tokens` goes on.")
+    time_limit: float | None = Field(default=None, gt=0, description="Seconds that one run may take.")
     parallel_tools: bool = Field(default=True, description="False runs a response's tool calls in turn.")
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, gt=0, le=1)
-    max_tokens: int | None = Field(default=None, ge=1)
-    stop: Sequence[str] | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2, description="Sent only when set.")
+    top_p: float | None = Field(default=None, gt=0, le=1, description="Sent only when set.")
+    max_tokens: int | None = Field(default=None, ge=1, description="The most tokens in one response.")
+    stop: Sequence[str] | None = Field(default=None, description="Texts at which a response ends.")
 
 
 @dataclass(slots=True)
@@ -57,12 +81,14 @@ class Turn:
 
     run: RunContext
     input: list[str | Image]
-    """Empty when a turn is resumed: its input is in the log already, and nothing more is added."""
+    """A turn's, a steer's or a follow-up's. Empty on a resume or a handoff, when nothing more is logged."""
     instructions: str
     tools: list[ToolSpec]
     """What the model is offered, and all that it may call."""
     context: list[tuple[str, str]] = field(default_factory=list)
     """(source, text) pairs, logged as user messages ahead of the input. The source is the plugin's name."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """The call's, already filled into `instructions`. They are logged as left here, for a resume."""
 
 
 @dataclass(slots=True)
@@ -76,42 +102,76 @@ class Step:
     instructions: str
     tools: list[ToolSpec]
     settings: dict[str, Any]
+    output_schema: Schema | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class RunResult:
+@dataclass(frozen=True)
+class RunResult(Generic[T]):
     text: str
     status: Literal["completed", "waiting"]
     session_id: str
     usage: Usage | None
-    """The turn's total, or None if the model's server never reported any."""
+    """The turn's total, sub-agents included, or None if the model's server never reported any."""
     finish: str = "stop"
-    """How the last response ended: `stop`, or `length` or `refusal` if `text` is not a whole answer."""
+    """`stop`; or `length`, `refusal` or `iteration_limit` if `text` is not a whole answer."""
+    agent: str = ""
+    """The one that answered, which after a handoff is not the one that was asked."""
+    output: T | None = None
+    approvals: Sequence[Approval] = ()
+    """Those that a waiting turn waits for."""
 
 
-class Run(Protocol):
-    """A turn in progress. Iterating ends when the turn does, and raises what it raised."""
-
+class _Handle(Protocol):
     @property
     def session_id(self) -> str: ...
 
-    def __aiter__(self) -> AsyncIterator[RunEvent]: ...
+    async def result(self) -> RunResult[Any]: ...
 
-    async def result(self) -> RunResult: ...
+    def steer(self, input: Input) -> None:
+        """Add input before the next model call. Raises `run_ended`, and `unsupported` in another process."""
+
+    def follow_up(self, input: Input) -> None:
+        """Add input once the model has answered, and go on in the same turn. Raises as `steer` does."""
+
+
+class Run(_Handle, Protocol):
+    """A turn in progress. Iterating ends when the turn does, and raises what it raised."""
+
+    def __aiter__(self) -> AsyncIterator[RunEvent]: ...
 
     def cancel(self) -> None:
         """Stop the turn and its tools. Iterating then ends quietly, and `result` raises `cancelled`."""
+
+
+class DetachedRun(_Handle, Protocol):
+    """A view of a turn that needs no caller. Dropping it stops nothing: `agents.cancel` does."""
+
+    @property
+    def cursor(self) -> int:
+        """The seq of the next logged event to show. `attach` goes on from it."""
+
+    def __aiter__(self) -> AsyncIterator[SessionEvent | RunEvent]:
+        """The logged events until the turn ends or waits; in the process that runs it, live ones between them."""
 
 
 class RunArguments(TypedDict, total=False):
     scope: AnyScope
     deps: Any
     options: Mapping[str, Any] | None
+    variables: Mapping[str, Any] | None
+
+
+class TurnArguments(RunArguments, total=False):
+    session_id: str | None
+    request_id: str | None
 
 
 class AgentService(Protocol):
     def register(self, agent: Agent) -> Callable[[], None]:
         """Returns the undo. Raises `duplicate_agent`."""
+
+    def register_deps(self, agent: str, factory: Callable[[RunContext], Any]) -> Callable[[], None]:
+        """How to make `deps`, sync or async, for a run of this agent that is continued without any."""
 
     def get(self, name: str) -> Agent:
         """Raises `unknown_agent`."""
@@ -119,32 +179,59 @@ class AgentService(Protocol):
     def list(self) -> Sequence[Agent]: ...
 
     async def check(self, name: str) -> Sequence[ParError]:
-        """All that is bound to fail in a run of this agent: its model, tools and options."""
+        """All that is bound to fail in a run of this agent: its model, tools, handoffs, output type and options."""
 
+    @overload
     async def invoke(
-        self,
-        agent: str,
-        input: Input,
-        *,
-        session_id: str | None = None,
-        request_id: str | None = None,
-        **arguments: Unpack[RunArguments],
-    ) -> RunResult:
+        self, agent: str, input: Input, *, output_type: type[T], **arguments: Unpack[TurnArguments]
+    ) -> RunResult[T]: ...
+
+    @overload
+    async def invoke(
+        self, agent: str, input: Input, *, output_type: Schema | None = None, **arguments: Unpack[TurnArguments]
+    ) -> RunResult[Any]: ...
+
+    async def invoke(self, agent: str, input: Input, *, output_type: Any = None, **arguments: Any) -> RunResult[Any]:
         """Run one turn, in a new session or the one named. It returns once the turn is durable.
 
         A repeated `request_id` waits for, continues or reports the turn that it began.
         """
 
     def stream(
-        self,
-        agent: str,
-        input: Input,
-        *,
-        session_id: str | None = None,
-        request_id: str | None = None,
-        **arguments: Unpack[RunArguments],
+        self, agent: str, input: Input, *, output_type: Any = None, **arguments: Unpack[TurnArguments]
     ) -> AbstractAsyncContextManager[Run]:
         """The same turn, with its events as they happen. Leaving the block early cancels it."""
 
-    async def resume(self, session_id: str, **arguments: Unpack[RunArguments]) -> RunResult:
+    async def generate(self, agent: str, input: Input, **arguments: Unpack[TurnArguments]) -> RunResult[Any]:
+        """A turn with no tools, whose answer goes on after each cut at `max_tokens`, up to `max_iterations`."""
+
+    async def invoke_parallel(
+        self,
+        calls: Iterable[tuple[str, Input] | Mapping[str, Any]],
+        *,
+        limit: int = 4,
+        on_failure: Literal["cancel", "continue"] = "cancel",
+        **arguments: Unpack[RunArguments],
+    ) -> Sequence[RunResult[Any] | ParError]:
+        """Each call is (agent, input), or `invoke`'s arguments by name. Results keep their order.
+
+        The first failure cancels the rest and is raised; with "continue" it takes its call's place instead.
+        """
+
+    async def resume(
+        self, session_id: str, *, output_type: Any = None, **arguments: Unpack[RunArguments]
+    ) -> RunResult[Any]:
         """Continue the latest turn where it stopped, with no new input. A completed one gives its result again."""
+
+    async def start(
+        self, agent: str, input: Input, *, output_type: Any = None, **arguments: Unpack[TurnArguments]
+    ) -> DetachedRun:
+        """Begin a turn that goes on without its caller, and return once the input is durable."""
+
+    async def attach(
+        self, session_id: str, *, cursor: int | None = None, scope: AnyScope = DEFAULT_SCOPE
+    ) -> DetachedRun:
+        """Follow the latest turn from any process, by default from its start."""
+
+    async def cancel(self, session_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> bool:
+        """End a running, cut-off or waiting turn, from any process. False if there was none."""

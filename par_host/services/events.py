@@ -109,10 +109,26 @@ class TurnEnded(Event):
 
     type: ClassVar[str] = "turn/ended"
     status: str
-    """`completed`, `failed` or `cancelled`. An open set."""
+    """`completed`, `waiting`, `failed` or `cancelled`. An open set."""
     code: str | None = None
     """Of the error, if it failed."""
     seconds: float
+
+
+class TurnContinued(Event):
+    """An answer that was cut at the token limit goes on."""
+
+    type: ClassVar[str] = "turn/continued"
+
+
+class AgentHandedOff(Event):
+    type: ClassVar[str] = "agent/handed_off"
+    to: str
+
+
+class OutputValidated(Event):
+    type: ClassVar[str] = "agent/output_validated"
+    attempts: int
 
 
 class ShutdownInitiated(Event):

@@ -58,7 +58,28 @@ class ToolFinished:
     type: Literal["tool_finished"] = "tool_finished"
 
 
-RunEvent: TypeAlias = TextDelta | ReasoningDelta | AttemptReset | StepStarted | ToolStarted | ToolFinished
+@dataclass(slots=True)
+class ToolProgress:
+    call_id: str
+    name: str
+    message: str
+    fraction: float | None = None
+    type: Literal["tool_progress"] = "tool_progress"
+
+
+@dataclass(slots=True)
+class ChildEvent:
+    """An event of a sub-agent, kept apart so that its text is not taken for the answer."""
+
+    agent: str
+    session_id: str
+    event: "RunEvent"
+    type: Literal["child_event"] = "child_event"
+
+
+RunEvent: TypeAlias = (
+    TextDelta | ReasoningDelta | AttemptReset | StepStarted | ToolStarted | ToolProgress | ToolFinished | ChildEvent
+)
 """An open set: pass over a `type` that you do not know."""
 
 
@@ -78,6 +99,10 @@ class RunContext:
     deps: Any = field(default=None, repr=False)
     emit: Callable[[RunEvent], None] = field(default=ignore, repr=False)
     id: str = field(default_factory=lambda: new_id("run"))
+    parent: "RunContext | None" = field(default=None, repr=False)
+    """The run whose tool call this sub-agent serves."""
+    resumed: bool = False
+    """Whether it continues a turn that an earlier run began."""
 
     @property
     def session_id(self) -> str | None:

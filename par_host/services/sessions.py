@@ -234,6 +234,16 @@ class Imported:
     """How many events were new to the store."""
 
 
+@dataclass(frozen=True, slots=True)
+class SessionTip:
+    """Where a session stands."""
+
+    header: SessionHeader
+    seq: int
+    status: str | None
+    wake_at: int | None
+
+
 class SessionService(Protocol):
     """The only registry of live sessions. Each `create`, `open`, `fork` and `claim` is paired with one `close`."""
 
@@ -254,11 +264,18 @@ class SessionService(Protocol):
         """
 
     def exclusive(
-        self, id: str | None, *, scope: AnyScope = DEFAULT_SCOPE, create: bool = False, kind: str = "conversation"
+        self,
+        id: str | None,
+        *,
+        scope: AnyScope = DEFAULT_SCOPE,
+        create: bool = False,
+        kind: str = "conversation",
+        parent: SessionHeader | None = None,
     ) -> AbstractAsyncContextManager[LogicalSession]:
         """Hold a session for a turn: other `exclusive` blocks wait, in this host too. Leaving flushes and closes.
 
-        With `create`, a missing session is made, of this `kind`, and stored with its first event. A turn that was
+        With `create`, a missing session is made, of this `kind` and `parent`, and stored with its first event.
+        A turn that was
         cut off is left as it is, for the holder to continue or end.
         Raises as `open` does, and `session_reentered` inside one's own block.
         """
@@ -294,6 +311,9 @@ class SessionService(Protocol):
 
     def ids(self, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator[str]:
         """Every stored session, of any kind and in any state, in order of id."""
+
+    async def tip(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> SessionTip:
+        """With no lease, and no event read. Raises `session_not_found`."""
 
     async def read(
         self, id: str, start: int = 0, stop: int | None = None, *, scope: AnyScope = DEFAULT_SCOPE

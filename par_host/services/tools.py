@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar, overload
 
+from par_host.services.approvals import Approval
+from par_host.services.messages import Usage
 from par_host.services.runs import RunContext
 
 DepsT = TypeVar("DepsT")
@@ -63,6 +65,13 @@ class ToolResult:
     is_error: bool = False
     code: str | None = None
     """Why it is an error, such as `unknown_tool`, `invalid_arguments`, `timeout` or `tool_failed`."""
+    usage: Usage | None = None
+    """What the tool spent on models. It counts towards the turn."""
+    waiting_for: Sequence[Approval] = ()
+    """If any, this is no result yet: nothing is logged, and the call is made again when the run is resumed.
+
+    A tool may return that itself only if it is idempotent.
+    """
 
 
 class ToolService(Protocol):

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from par_host import ALL_SCOPES, DEFAULT_SCOPE, AnyScope, LogicalSession, ParError, SessionHeader, check_name, new_id
+from par_host import ALL_SCOPES, DEFAULT_SCOPE, AnyScope, ParError, SessionHeader, check_name, new_id
 
 Admit = Callable[[SessionHeader | None], None]
 """Sees the header under an id, or None, and raises if the caller may not go on."""
 
 
-def new_header(id: str | None, scope: AnyScope, kind: str, parent: LogicalSession | None = None) -> SessionHeader:
+def new_header(id: str | None, scope: AnyScope, kind: str, parent: SessionHeader | None = None) -> SessionHeader:
     id = new_id("s") if id is None else id
     if parent:
-        return SessionHeader(id, parent.header.scope, kind, parent=parent.id, depth=parent.header.depth + 1)
+        return SessionHeader(id, parent.scope, kind, parent=parent.id, depth=parent.depth + 1)
     return SessionHeader(id, DEFAULT_SCOPE if scope is ALL_SCOPES else scope, kind)
 
 

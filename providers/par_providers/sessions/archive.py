@@ -14,6 +14,7 @@ from par_host import (
     SessionEvent,
     SessionHeader,
     SessionStorage,
+    SessionTip,
     StoredSession,
     check_name,
     new_id,
@@ -35,6 +36,11 @@ class Archive:
     async def ids(self, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator[str]:
         async for stored in all_stored(self._storage, scope):
             yield stored.header.id
+
+    async def tip(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> SessionTip:
+        found = self._live.get(id) or await self._stored(id, scope)
+        in_scope(id, scope)(found.header)
+        return SessionTip(found.header, found.seq, found.status, found.wake_at)
 
     async def read(
         self, id: str, start: int = 0, stop: int | None = None, *, scope: AnyScope = DEFAULT_SCOPE

@@ -23,6 +23,19 @@ class TurnEnd(TypedDict):
     error: NotRequired[dict[str, Any]]
 
 
+class TurnWait(TypedDict):
+    approvals: NotRequired[list[Id]]
+
+
+class TurnHandoff(TypedDict):
+    agent: str
+
+
+class TurnUsage(TypedDict):
+    usage: dict[str, Count]
+    model: NotRequired[str]
+
+
 class Empty(TypedDict):
     pass
 
@@ -66,6 +79,7 @@ class ToolEnd(TypedDict):
     content: str
     is_error: NotRequired[bool]
     code: NotRequired[str | None]
+    usage: NotRequired[dict[str, Count]]
     ms: NotRequired[Count]
 
 
@@ -89,7 +103,9 @@ PAYLOADS: dict[str, type] = {
     "session/title": Title,
     "session/salvaged": Salvaged,
     "turn/start": TurnStart,
-    "turn/wait": Empty,
+    "turn/wait": TurnWait,
+    "turn/handoff": TurnHandoff,
+    "turn/usage": TurnUsage,
     "turn/resume": Empty,
     "turn/end": TurnEnd,
     "request/header": RequestHeader,

@@ -71,7 +71,7 @@ class Sessions(Archive):
         kind: str = "conversation",
         parent: LogicalSession | None = None,
     ) -> Session:
-        return await self._make(new_header(id, scope, kind, parent), None)
+        return await self._make(new_header(id, scope, kind, parent.header if parent else None), None)
 
     async def fork(
         self,
@@ -119,9 +119,16 @@ class Sessions(Archive):
 
     @asynccontextmanager
     async def exclusive(
-        self, id: str | None, *, scope: AnyScope = DEFAULT_SCOPE, create: bool = False, kind: str = "conversation"
+        self,
+        id: str | None,
+        *,
+        scope: AnyScope = DEFAULT_SCOPE,
+        create: bool = False,
+        kind: str = "conversation",
+        parent: SessionHeader | None = None,
     ) -> AsyncIterator[Session]:
-        header = new_header(id, scope, kind) if create else None
+        header = new_header(id, scope, kind, parent) if create else None
+        scope = parent.scope if parent else scope
         id = header.id if header else check_name("session id", id)
         admit, deadline, outer = (
             in_scope(id, scope, must_exist=not create),

@@ -96,11 +96,15 @@ class LogState:
             if len(calls) != len(message.tool_calls):
                 raise Invalid("two of its tool calls share an id")
             self.pending = calls
-            if (turn := self.turn) and turn.status == "running":
-                spent = usage_of(event.data.get("usage"))
-                usage = spent + turn.usage if spent else turn.usage
-                self.turn = TurnState(turn.number, turn.start, turn.agent, turn.status, turn.steps + 1, usage)
+        if message.role != "user":
+            self._count(event, steps=message.role == "assistant")
         self._splice(position, position, message, event.seq, size)
+
+    def _count(self, event: SessionEvent, *, steps: int) -> None:
+        spent = usage_of(event.data.get("usage"))
+        if (turn := self.turn) and turn.status == "running" and (steps or spent):
+            usage = spent + turn.usage if spent else turn.usage
+            self.turn = TurnState(turn.number, turn.start, turn.agent, turn.status, turn.steps + steps, usage)
 
     def _replace(self, event: SessionEvent, span: Replace, size: int) -> None:
         try:
@@ -157,6 +161,10 @@ class LogState:
             self.turn = replace(turn, status="running")
         elif turn is None or not self.turn_is_open:
             raise Invalid("no turn is open")
+        elif event.type == "turn/usage":
+            self._count(event, steps=0)
+        elif event.type == "turn/handoff":
+            self.turn = replace(turn, agent=data["agent"])
         elif event.type == "turn/wait":
             self.turn = replace(turn, status="waiting")
         else:

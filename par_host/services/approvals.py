@@ -1,0 +1,99 @@
+"""`approvals`: decisions by people, which outlive the process that asked for them. Each is a session of its own."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+
+if TYPE_CHECKING:
+    from par_host.services.tools import ToolRequest
+
+ApprovalStatus: TypeAlias = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalPolicy:
+    """Who may decide, and for how long."""
+
+    roles: Sequence[str] = ()
+    """The decider needs one of these. With none, anyone in the scope may decide."""
+    expires_in: float | None = None
+    """Seconds."""
+    prompt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    id: str
+    scope: str
+    session_id: str
+    """The session to resume: the outermost one, if a sub-agent asked."""
+    tool: str
+    arguments: Mapping[str, Any]
+    """What runs if it is approved: as asked, or as the decider changed them."""
+    prompt: str
+    roles: Sequence[str]
+    created_at: int
+    expires_at: int | None
+    status: ApprovalStatus = "pending"
+    by: str | None = None
+    reason: str = ""
+
+
+ApprovalHandler: TypeAlias = Callable[[Approval], Awaitable[None] | None]
+
+
+class ApprovalService(Protocol):
+    async def review(self, call: "ToolRequest", policy: ApprovalPolicy | None) -> Approval | None:
+        """For the tool path: the approval that this call has, or a new one if `policy` or the composition wants one.
+
+        A new one is durable, and its handlers have been awaited, before this returns. None means that none is needed.
+        """
+
+    async def withdraw(self, call_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
+        """The call will never run. Harmless if it has no approval, or a decided one."""
+
+    async def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Approval:
+        """It takes no lease. Raises `approval_not_found`, also for another scope's."""
+
+    async def list(
+        self, *, scope: AnyScope = DEFAULT_SCOPE, session_id: str | None = None, pending: bool = True
+    ) -> Sequence[Approval]:
+        """Oldest first. `pending=False` gives the others too."""
+
+    async def decide(
+        self,
+        id: str,
+        *,
+        approve: bool,
+        by: str,
+        roles: Sequence[str] = (),
+        reason: str = "",
+        arguments: Mapping[str, Any] | None = None,
+        resume: bool = False,
+        scope: AnyScope = DEFAULT_SCOPE,
+    ) -> Approval:
+        """Record a decision, durably; it runs nothing. `roles` are the decider's. `resume` leaves the rest to a worker.
+
+        The first decision wins. The very same one again gives the recorded outcome; another is `already_decided`.
+        Also raises `approval_not_found`, `role_required` and `approval_expired`, and then changes nothing.
+        """
+
+    async def escalate(
+        self,
+        id: str,
+        *,
+        to: Sequence[str],
+        by: str,
+        roles: Sequence[str] = (),
+        reason: str = "",
+        scope: AnyScope = DEFAULT_SCOPE,
+    ) -> Approval:
+        """Leave it pending for the roles `to`, in place of the earlier ones. Raises as `decide` does."""
+
+    def add_handler(self, handler: ApprovalHandler) -> Callable[[], None]:
+        """Tell a function of each new or escalated approval. If it decides before it returns, the run never waits.
+
+        One that fails leaves the approval pending. Returns the undo.
+        """
