@@ -9,7 +9,7 @@ from par_host.kernel.host import compose
 from par_host.kernel.mounts import select
 
 ONE_AGENT = ("chat", "run")
-EVERY_AGENT = ("check",)
+EVERY_AGENT = ("check", "resume", "worker")
 
 
 def uses_local_model(words):

@@ -7,11 +7,15 @@ import asyncio
 import signal
 import sys
 from argparse import ArgumentParser
+from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
+from functools import partial
 from types import FrameType
+from typing import Any
 
-from par_host import ALL_SCOPES, Host, Invocation, ParError, Run
+from par_host import ALL_SCOPES, Host, Invocation, ParError, RunResult
 from par_plugins.support import standard_input
+from par_plugins.support.approvals import Asker, person_present, tell_waiting
 from par_plugins.support.terminal import note
 from par_plugins.support.turns import TurnView, add_turn_options, choose_agent
 
@@ -32,13 +36,18 @@ class _Chat:
         self._agent = choose_agent(host, invocation.args.agent)
         self._session_id: str | None = invocation.args.session
         self._interactive = standard_input.is_terminal()
-        self._turn: Run | None = None
+        self._stop_turn: Callable[[], object] | None = None
+        self._waiting = False
+        self._lines = standard_input.Lines()
+        self._asker = Asker(host, invocation.args.roles, self._lines)
+        if person_present():
+            self._asker.listen()
 
     async def talk(self) -> int:
         loop = asyncio.get_running_loop()
 
         def on_interrupt(number: int, frame: FrameType | None) -> None:
-            if self._interactive or self._turn:
+            if self._interactive or self._stop_turn:
                 loop.call_soon_threadsafe(self._interrupt)
             elif callable(shell_handler):  # with no keyboard there is no Ctrl-D to leave by
                 shell_handler(number, frame)
@@ -51,15 +60,17 @@ class _Chat:
                 signal.signal(signal.SIGINT, shell_handler)
             if self._session_id:
                 note(f"[session] {self._session_id}")
-        return 0 if all_answered or self._interactive else 1
+        return 3 if self._waiting else 0 if all_answered or self._interactive else 1
 
     async def _take_turns(self) -> bool:
-        lines, all_answered = standard_input.Lines(), True
+        all_answered = True
         self._tell(f"Talking with {self._agent}. Ctrl-C stops a turn, and Ctrl-D ends the chat.\n")
-        while True:
+        if await self._left_waiting():
+            all_answered = await self._attempt(self._resume)
+        while self._interactive or not self._waiting:  # a script's further lines would all be refused
             self._tell("> ")
             try:
-                line = await lines.next()
+                line = await self._lines.next()
             except standard_input.NotText as error:
                 if not self._interactive:
                     raise
@@ -67,30 +78,72 @@ class _Chat:
                 continue
             if line is None:
                 self._tell("\n")
-                return all_answered
-            if line.strip():
-                all_answered &= await self._answer(line)
+                break
+            if self._waiting:
+                await self._attempt(self._resume)
+            if line.strip() and self._waiting:
+                note("That line was not sent, since the turn still waits.")
+            elif line.strip():
+                all_answered &= await self._attempt(partial(self._answer, line))
+        return all_answered
 
-    async def _answer(self, line: str) -> bool:
+    async def _left_waiting(self) -> bool:
+        if self._session_id is None:
+            return False
         try:
-            async with self._host.agents.stream(
-                self._agent, line, session_id=self._session_id, scope=ALL_SCOPES
-            ) as self._turn:
-                self._session_id = self._turn.session_id
-                await TurnView(self._invocation.stdout).follow(self._turn)
+            return (await self._host.sessions.tip(self._session_id, scope=ALL_SCOPES)).status == "waiting"
+        except ParError:  # a new session, or a fault that the first turn will report
+            return False
+
+    async def _attempt(self, turn: Callable[[TurnView], Awaitable[RunResult[Any]]]) -> bool:
+        view = TurnView(self._invocation.stdout)
+        self._asker.quiet = view.held
+        try:
+            result = await turn(view)
         except ParError as error:
             if error.category == "cancelled":
                 note("[stopped]")
             else:
                 self._invocation.report(error)
+            self._waiting = await self._left_waiting()
             return False
         finally:
-            self._turn = None
+            self._stop_turn = None
+        self._waiting = result.status == "waiting"
+        if self._waiting:
+            tell_waiting(self._invocation, result)
+            self._tell("Or press Enter to take it up here.\n")
         return True
 
+    async def _answer(self, line: str, view: TurnView) -> RunResult[Any]:
+        async with self._host.agents.stream(self._agent, line, session_id=self._session_id, scope=ALL_SCOPES) as turn:
+            self._session_id, self._stop_turn = turn.session_id, turn.cancel
+            return await view.follow(turn)
+
+    async def _resume(self, view: TurnView) -> RunResult[Any]:
+        """Offer what the turn waits for, then continue it."""
+
+        async def go_on(session_id: str) -> RunResult[Any]:
+            if person_present():
+                for approval in await self._host.approvals.list(scope=ALL_SCOPES, session_id=session_id):
+                    await self._asker.ask(approval)
+            return await self._host.agents.resume(session_id, scope=ALL_SCOPES)
+
+        assert self._session_id
+        task, chat = asyncio.create_task(go_on(self._session_id)), asyncio.current_task()
+        self._stop_turn = task.cancel
+        try:
+            result = await task
+        except asyncio.CancelledError:
+            if chat and chat.cancelling():  # SIGTERM, which ends the chat too
+                raise
+            raise ParError("The turn was stopped.", category="cancelled") from None
+        view.conclude(result)
+        return result
+
     def _interrupt(self) -> None:
-        if self._turn:
-            self._turn.cancel()
+        if self._stop_turn:
+            self._stop_turn()
         else:
             self._tell("\n(Ctrl-D ends the chat.)\n> ")
 

@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 
 from par_host import ALL_SCOPES, Invocation, ParError
 from par_plugins.support import standard_input
+from par_plugins.support.approvals import Asker, person_present, tell_waiting
 from par_plugins.support.terminal import note
 from par_plugins.support.turns import TurnView, add_turn_options, choose_agent
 
@@ -27,6 +28,10 @@ async def run(invocation: Invocation) -> int:
         prompt = await _prompt(args.prompt)
         async with host:
             agent = choose_agent(host, args.agent)
+            if person_present() and not args.json:
+                asker = Asker(host, args.roles, standard_input.Lines())
+                asker.quiet = view.held
+                asker.listen()
             async with host.agents.stream(agent, prompt, session_id=args.session, scope=ALL_SCOPES) as turn:
                 note(f"[session] {turn.session_id}")
                 try:
@@ -39,7 +44,10 @@ async def run(invocation: Invocation) -> int:
                     return 1
             if args.json:
                 invocation.print_json(result)
-    return 3 if result.status == "waiting" else 0
+    if result.status != "waiting":
+        return 0
+    tell_waiting(invocation, result)
+    return 3
 
 
 async def _prompt(words: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""The host for a command that removes stored data. It runs no retention, and needs no model's key."""
+"""The host for a command that changes stored data. It runs no retention, and needs no model's key."""
 
 import json
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from par_host import CompositionError, Host, Invocation, Mount
 from par_plugins.support.terminal import note
 
 
-def whole_host(invocation: Invocation) -> Host:
+def whole_host(invocation: Invocation, *, warn: bool = True) -> Host:
     """Every plugin, since any may keep data. Only a model provider whose table has a fault is left out."""
     try:
         return invocation.host(background=False)
@@ -17,7 +17,7 @@ def whole_host(invocation: Invocation) -> Host:
     providers = [mount for mount in invocation.selection()[0] if mount.section == "providers"]
     faulty = [mount for mount in providers if any(key.startswith(f"providers.{mount.name}.") for key in keys)]
     host = invocation.host(_off(faulty), background=False)
-    for mount in faulty:
+    for mount in faulty if warn else ():
         note(f"warning: [providers.{mount.name}] is left out. `par check` shows its fault.")
     return host
 

@@ -6,10 +6,13 @@ import os
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 
 from par_host import ParError
 
 MAX_BYTES = 16 * 2**20
+_PAUSE = 0.05
+"""Seconds without input after which nothing more is taken to be on its way."""
 
 
 class NotText(ParError):
@@ -33,14 +36,34 @@ class Lines:
 
     def __init__(self) -> None:
         self._pending = b""
+        self._reading: asyncio.Task[bytes] | None = None
+        """A read cannot be taken back, so one whose caller was cancelled serves the next caller."""
 
     async def next(self) -> str | None:
         """None at the end. After `NotText`, the next call goes on behind that line."""
-        while b"\n" not in self._pending and (chunk := await read_chunk()):
+        while b"\n" not in self._pending and (chunk := await self._chunk()):
             self._pending += chunk
             _check_size(self._pending)
         line, end, self._pending = self._pending.partition(b"\n")
         return _decode(line).rstrip("\r") if line or end else None
+
+    async def discard_typed(self) -> None:
+        """Drop all that a terminal has taken so far, so that it cannot answer a question not yet seen."""
+        with suppress(TimeoutError):
+            while await asyncio.wait_for(self._chunk(), _PAUSE):
+                pass
+        self._pending = b""
+        with suppress(ImportError):  # only the terminal's driver can drop a line that is half typed
+            import termios
+
+            with suppress(termios.error):
+                termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+    async def _chunk(self) -> bytes:
+        reading = self._reading = self._reading or asyncio.create_task(read_chunk())
+        await asyncio.wait([reading])
+        self._reading = None
+        return reading.result()
 
 
 async def read_chunk() -> bytes:

@@ -3,13 +3,17 @@
 import json
 import sys
 from argparse import ArgumentParser
-from typing import TextIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 from par_host import Host, ParError, Run, RunEvent, RunResult, printable
+from par_plugins.support.approvals import add_role_option
 from par_plugins.support.terminal import brief, note
 
 _UNFINISHED = {
     "length": "The answer was cut off at the model's token limit.",
+    "iteration_limit": "The agent reached its limit of steps, and this is its best answer so far.",
     "refusal": "The model refused to answer.",
 }
 _PREVIEW_LENGTH = 38  # even wide characters then fit in 80 columns
@@ -18,6 +22,7 @@ _PREVIEW_LENGTH = 38  # even wide characters then fit in 80 columns
 def add_turn_options(parser: ArgumentParser) -> None:
     parser.add_argument("--agent", metavar="NAME", help="default: the only agent, or else `assistant`")
     parser.add_argument("--session", metavar="ID", help="continue this session, or create it (default: a new one)")
+    add_role_option(parser)
 
 
 def choose_agent(host: Host, name: str | None) -> str:
@@ -48,26 +53,44 @@ class TurnView:
         self._text = ""
         """What this attempt has said so far."""
         self._line_open = False
+        self._held: list[RunEvent] | None = None
 
-    async def follow(self, run: Run) -> RunResult:
+    async def follow(self, run: Run) -> RunResult[Any]:
         try:
             async for event in run:
                 self._show(event)
             result = await run.result()
         finally:
             self._end_line()
+        self.conclude(result)
+        return result
+
+    def conclude(self, result: RunResult[Any]) -> None:
+        if result.status == "waiting":  # any text so far is no answer
+            return
         # A hook may have changed the answer since it streamed.
         if self._out and result.text and not (self._live and self._text == result.text):
             text = printable(result.text) if self._live else result.text
             print(text, end="" if text.endswith("\n") else "\n", file=self._out, flush=True)
-        if result.status == "waiting":
-            note("The turn is waiting for a decision.")
-        elif result.finish != "stop":
+        if result.finish != "stop":
             note(_UNFINISHED.get(result.finish, f"The answer ended in {result.finish!r}."))
-        return result
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep the screen free for a question, and show afterwards what happened meanwhile."""
+        self._end_text()
+        self._held = []
+        try:
+            yield
+        finally:
+            events, self._held = self._held, None
+            for event in events:
+                self._show(event)
 
     def _show(self, event: RunEvent) -> None:
-        if event.type == "text_delta":
+        if self._held is not None:
+            self._held.append(event)
+        elif event.type == "text_delta":
             self._add(event.text)
         elif event.type == "step_started":
             self.asked_model = True
@@ -76,13 +99,9 @@ class TurnView:
             withdrawn = self._live and self._text
             self._end_text()
             note("[retry] The text above is withdrawn." if withdrawn else "[retry] Asking the model again.")
-        elif event.type == "tool_started":
+        elif line := _activity(event):
             self._end_text()
-            arguments = json.dumps(dict(event.arguments), ensure_ascii=False, default=str)
-            note(f"[tool] {brief(event.name)} {brief(arguments)}")
-        elif event.type == "tool_finished":
-            self._end_text()
-            note(f"[tool] {brief(event.name)} {'failed:' if event.is_error else '->'} {brief(event.content)}")
+            note(line)
 
     def _add(self, text: str) -> None:
         self._text += text
@@ -103,3 +122,21 @@ class TurnView:
         """The text so far is not the answer."""
         self._end_line()
         self._text = ""
+
+
+def _activity(event: RunEvent, agents: tuple[str, ...] = ()) -> str | None:
+    """A line on a tool, or on a sub-agent. A sub-agent's text is left out: it comes back as its call's result."""
+    label = f"[{brief(' > '.join(agents)) or 'tool'}]"
+    if event.type == "child_event":
+        return _activity(event.event, (*agents, event.agent))
+    if event.type == "step_started":
+        return f"{label} step {event.step}"
+    if event.type == "tool_started":
+        arguments = json.dumps(dict(event.arguments), ensure_ascii=False, default=str)
+        return f"{label} {brief(event.name)} {brief(arguments)}"
+    if event.type == "tool_progress":
+        share = "" if event.fraction is None else f" {event.fraction:.0%}"
+        return f"{label} {brief(event.name)}{share} ... {brief(event.message)}"
+    if event.type == "tool_finished":
+        return f"{label} {brief(event.name)} {'failed:' if event.is_error else '->'} {brief(event.content)}"
+    return None

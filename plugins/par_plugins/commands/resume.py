@@ -1,0 +1,31 @@
+"""Continue a session's turn where it stopped, and print its answer.
+
+It exits 3 while the turn still waits for a decision. A completed turn gives its answer again.
+"""
+
+import sys
+from argparse import ArgumentParser
+from contextlib import redirect_stdout
+
+from par_host import ALL_SCOPES, Invocation
+from par_plugins.support.approvals import tell_waiting
+from par_plugins.support.turns import TurnView
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("session", metavar="SESSION")
+    parser.add_argument("--json", action="store_true", help="print the result, or the failure, as one JSON object")
+
+
+async def run(invocation: Invocation) -> int:
+    args = invocation.args
+    with redirect_stdout(sys.stderr):  # what a plugin or a tool prints is no part of the answer
+        async with invocation.host() as host:
+            result = await host.agents.resume(args.session, scope=ALL_SCOPES)
+            TurnView(None if args.json else invocation.stdout).conclude(result)
+            if args.json:
+                invocation.print_json(result)
+    if result.status != "waiting":
+        return 0
+    tell_waiting(invocation, result)
+    return 3
