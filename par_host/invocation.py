@@ -50,8 +50,9 @@ class Invocation:
         """The host, checked but not started. The command's own `overrides` lie over those of `--set`.
 
         Without `background` no `on_ready` is called, so no plugin begins work of its own, such as retention.
+        It is a worker only if `overrides` say so, since most commands end too soon to be one.
         """
-        host = Host.from_file(*self.files, overrides={**self.overrides, **(overrides or {})})
+        host = Host.from_file(*self.files, overrides={**self.overrides, "worker": False, **(overrides or {})})
         host._background = background
         return host
 

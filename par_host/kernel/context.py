@@ -63,12 +63,14 @@ class Context(ServiceAccess):
     """A plugin's view of the host: its declared services, its hooks, and the moments of its life."""
 
     def __init__(
-        self, mount: Mount, mounts: list[Mount], root: Path, hooks: HookRegistry, services: dict[str, Any]
+        self, mount: Mount, mounts: list[Mount], root: Path, worker: bool, hooks: HookRegistry, services: dict[str, Any]
     ) -> None:
         self.name = mount.name
         """The mount's key, by which `options` address it."""
         self.root = root
         """The folder of the composition file."""
+        self.worker = worker
+        """Whether this host may claim work that it did not start."""
         self.entries = mount.entries
         """For a plugin that declares `entries`: its service's tables, validated, by name."""
         self.hooks = Hooks(hooks, self)

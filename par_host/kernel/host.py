@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import BaseModel, Field
+
 from par_host.errors import CompositionError, ParError
-from par_host.kernel import mounts
+from par_host.kernel import config, mounts
 from par_host.kernel.composition import Composition, Origin
 from par_host.kernel.context import ServiceAccess
 from par_host.kernel.lifecycle import Lifecycle
@@ -16,6 +18,10 @@ from par_host.services import RESTRICTED
 from par_host.services.sessions import check_name
 
 Settings = Mapping[str, Any] | None
+
+
+class _Top(BaseModel, defer_build=True):
+    worker: bool = Field(description="True lets this host continue work that it did not start.")
 
 
 class Host(ServiceAccess):
@@ -31,6 +37,12 @@ class Host(ServiceAccess):
         for mount, table in selected:
             mounts.load(composition, mount, table)
         self._order = start_order(composition, [mount for mount, _ in selected])
+        top = (
+            config.load(_Top, {"worker": composition.tree["worker"]}, (), composition)
+            if "worker" in composition.tree
+            else None
+        )
+        self._worker = bool(top and top.worker)
         if composition.faults:
             raise CompositionError(list(dict.fromkeys(composition.faults)))
         self._mounts = [mount for mount, _ in selected if mount in self._order]
@@ -61,7 +73,7 @@ class Host(ServiceAccess):
         """Start every plugin. If one fails, those that had started are stopped again."""
         if self._life and not self._life.task.done():
             raise ParError("The host is running already.", code="host_running", remedy="Close it first.")
-        self._life = Lifecycle(self._mounts, self._order, self._root, background=self._background)
+        self._life = Lifecycle(self._mounts, self._order, self._root, worker=self._worker, background=self._background)
         self._services = self._life.services
         await self._life.wait_started()
 

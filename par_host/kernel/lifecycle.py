@@ -31,12 +31,12 @@ _inside: ContextVar[tuple["Lifecycle", ...]] = ContextVar("par_host.inside", def
 class Lifecycle:
     """One life of a host. One task leads it, whichever tasks start and close the host."""
 
-    def __init__(self, mounts: list[Mount], order: list[Mount], root: Path, *, background: bool) -> None:
+    def __init__(self, mounts: list[Mount], order: list[Mount], root: Path, *, worker: bool, background: bool) -> None:
         self.services: dict[str, Any] = {}  # those that are up
         self._slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
         self._deprecations = Watcher()
         self.hooks = HookRegistry(self._deprecations)
-        self._context = di.Factory(Context, mounts=mounts, root=root, hooks=self.hooks)
+        self._context = di.Factory(Context, mounts=mounts, root=root, worker=worker, hooks=self.hooks)
         self._started: list[tuple[Context, asyncio.Event, asyncio.Task[None]]] = []
         self._failures: list[ParError] = []
         self._up: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -57,7 +57,12 @@ def _check_names(composition: Composition, mounts: list[Mount]) -> None:
     loaded = [mount.plugin for mount in mounts if mount.plugin and mount.file != "instances"]
     tables = [composition.tree.get(section) for section in ("services", "plugins")]
     named = {name for table in tables if isinstance(table, dict) for name in table}
-    known = {*SECTIONS, "extends", *(m.provides for m in mounts if m.provides and m.plugin and m.plugin.entries)}
+    known = {
+        *SECTIONS,
+        "extends",
+        "worker",
+        *(m.provides for m in mounts if m.provides and m.plugin and m.plugin.entries),
+    }
     # Whether a mount that is broken, switched off or swapped for an instance would take a table is unknown.
     unsure = named - {mount.name for mount in mounts if mount.plugin in loaded}
     for name in sorted(composition.tree.keys() - known - unsure):

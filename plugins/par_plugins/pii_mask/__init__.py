@@ -1,5 +1,6 @@
 """`pii_mask`: keeps personal data from the model and from the log."""
 
+import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
@@ -71,6 +72,7 @@ def pii_mask(ctx: Context, config: Config) -> None:
     async def prepare_turn(turn: Turn) -> None:
         mask = masker(turn.run)
         turn.input = _parts(mask.data, turn.input)
+        turn.variables = turn.variables and mask.value(json.loads(json.dumps(turn.variables, default=str)))
         turn.context = [(source, mask.data(text)) for source, text in turn.context]
 
     @ctx.hooks.add(priority=LAST)

@@ -1,14 +1,12 @@
-"""How a turn is written into its session, and read back."""
+"""How a turn is written into its session."""
 
-import asyncio
 import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from par_host import Image, LogicalSession, ModelResponse, ParError, RunResult, Step, Turn, Usage
+from par_host import Image, LogicalSession, ModelResponse, ParError, Step, Turn, Usage, now_ms
 
-PAGE = 256
 CUT_SHORT = ("length", "refusal")
 
 
@@ -17,43 +15,48 @@ def digest(request_id: str, agent: str, parts: Sequence[str | Image]) -> str:
     return hashlib.sha256(json.dumps([request_id, agent, _content(parts)]).encode()).hexdigest()
 
 
-def start_turn(session: LogicalSession, turn: Turn, request: dict[str, str]) -> None:
-    session.append("turn/start", {"agent": turn.run.agent, **request}, status="running")
-    try:
-        for source, text in turn.context:
-            session.append("user/message", {"content": text, "source": source}, "append")
-        session.append("user/message", {"content": _content(turn.input)}, "append")
-    except ParError as error:
-        abort_turn(session, error)
-        raise
+def note_input(session: LogicalSession, turn: Turn) -> None:
+    for source, text in turn.context:
+        note(session, source, text)
+    session.append("user/message", {"content": _content(turn.input)}, "append")
 
 
-def resume_turn(session: LogicalSession) -> None:
-    session.append("turn/resume", {}, status="running")
+def note(session: LogicalSession, source: str, text: str) -> None:
+    """Tell the model something that no person said."""
+    session.append("user/message", {"content": text, "source": source}, "append")
 
 
-def end_turn(session: LogicalSession, status: str, **more: Any) -> None:
+def end_turn(session: LogicalSession, status: str, *, wake_at: int | None = None, **more: Any) -> None:
     session.repair()
-    session.append("turn/end", {"status": status, **more}, status=status)
+    session.append("turn/end", {"status": status, **more}, status=status, wake_at=wake_at)
 
 
-def abort_turn(session: LogicalSession, error: BaseException) -> None:
-    if isinstance(error, asyncio.CancelledError) or not isinstance(error, Exception):
-        end_turn(session, "cancelled")
-    else:
+def abort_turn(session: LogicalSession, error: BaseException, *, due: bool) -> None:
+    """With `due`, a cancelled turn is left for a worker."""
+    if isinstance(error, Exception):
         failure = ParError.wrap(error, "The turn")
         facts = {"category": failure.category, "code": failure.code, "message": failure.message[:2000]}
         end_turn(session, "failed", error=facts)
+    elif due:
+        end_turn(session, "interrupted", wake_at=now_ms())
+    else:
+        end_turn(session, "cancelled")
+
+
+def offered_tools(session: LogicalSession) -> set[str]:
+    return {tool["name"] for tool in (session.request_header or {}).get("tools", ())}
 
 
 def note_request(step: Step) -> None:
     """With the surface, the latest header is the whole request. It is logged only when it changes."""
-    header = {
+    header: dict[str, Any] = {
         "model": step.model,
         "instructions": step.instructions,
         "tools": [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in step.tools],
         "settings": {name: list(value) if type(value) is tuple else value for name, value in step.settings.items()},
     }
+    if step.output_schema is not None:
+        header["output_schema"] = step.output_schema
     if header != step.session.request_header:
         step.session.append("request/header", header)
 
@@ -79,14 +82,6 @@ def note_response(session: LogicalSession, response: ModelResponse, seconds: flo
     return session.append("assistant/message", data, "append").data
 
 
-async def has_input(session: LogicalSession) -> bool:
-    """Whether the latest turn got as far as logging its input, without which it cannot be continued."""
-    if session.turn is None or session.turn.steps:
-        return session.turn is not None
-    events = await session.snapshot_events(session.turn.start)
-    return any(event.type == "user/message" and "source" not in event.data for event in events)
-
-
 async def logged_answer(session: LogicalSession) -> dict[str, Any] | None:
     """The latest turn's last response, if only its `turn/end` is missing."""
     if not (session.turn and session.turn.steps):
@@ -98,28 +93,6 @@ async def logged_answer(session: LogicalSession) -> dict[str, Any] | None:
         return None
     final = event.data.get("finish") in CUT_SHORT if event.data.get("tool_calls") else event.seq == surface.seqs[-1]
     return event.data if final else None
-
-
-async def logged_result(session: LogicalSession, start: int) -> RunResult | None:
-    """The result of the turn that began at `start`, if it was completed."""
-    answer: dict[str, Any] = {"content": ""}
-    usage: Usage | None = None
-    for first in range(start + 1, session.seq, PAGE):
-        for event in await session.snapshot_events(first, first + PAGE):
-            if event.type == "turn/start":
-                return None
-            if event.type == "turn/end" and event.data["status"] == "completed":
-                return result(session.id, answer, usage)
-            if event.type == "assistant/message" and event.surface_intent == "append":
-                answer = event.data
-                if (counts := answer.get("usage")) is not None:
-                    usage = Usage(*[counts.get(name, 0) for name in Usage.__slots__]) + usage
-    return None
-
-
-def result(session_id: str, answer: dict[str, Any], usage: Usage | None) -> RunResult:
-    finish = answer.get("finish", "stop")
-    return RunResult(answer["content"], "completed", session_id, usage, finish if finish in CUT_SHORT else "stop")
 
 
 def _content(parts: Sequence[str | Image]) -> Any:

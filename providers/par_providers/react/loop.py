@@ -3,12 +3,11 @@
 import asyncio
 import time
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from par_host import (
-    Agent,
+    Approval,
     AttemptReset,
     Context,
     LogicalSession,
@@ -20,87 +19,49 @@ from par_host import (
     ToolCall,
     ToolResult,
     ToolSpec,
-    Turn,
-    TurnEnded,
-    TurnStarted,
 )
 from par_providers.react import journal, overflow
-
-SETTINGS = ("temperature", "top_p", "max_tokens", "stop")
+from par_providers.react.course import Course
 
 
 class Loop:
-    """Drives a turn that is open in the log until it has ended there, however it ends."""
+    """Drives a turn that is open in the log. What may extend or redirect it is the `Course`'s business."""
 
-    def __init__(self, ctx: Context, agent: Agent, session: LogicalSession, turn: Turn, *, stream: bool) -> None:
-        self._ctx, self._agent, self._session, self._turn, self._stream = ctx, agent, session, turn, stream
-        self._run = turn.run
+    def __init__(self, ctx: Context, session: LogicalSession, course: Course) -> None:
+        self._ctx, self._session, self._course = ctx, session, course
 
-    async def run(self) -> RunResult:
-        events, began, status, code = self._ctx.events, time.perf_counter(), "completed", None
-        if events.wants(TurnStarted):
-            events.publish(TurnStarted.of(self._run))
-        try:
-            return await self._finish()
-        except asyncio.CancelledError:
-            status = "cancelled"
-            raise
-        except BaseException as error:
-            status, code = "failed", ParError.wrap(error, "The turn").code
-            raise
-        finally:
-            if events.wants(TurnEnded):
-                events.publish(TurnEnded.of(self._run, status=status, code=code, seconds=time.perf_counter() - began))
-
-    async def _finish(self) -> RunResult:
-        try:
-            answer = await self._answer()
-        except BaseException as error:
-            with suppress(ParError):  # if the log cannot take it, whoever opens the session next repairs it
-                journal.abort_turn(self._session, error)
-            raise
-        journal.end_turn(self._session, "completed")
-        assert self._session.turn
-        return journal.result(self._session.id, answer, self._session.turn.usage)
-
-    async def _answer(self) -> dict[str, Any]:
-        """The data of the turn's last response."""
-        if answer := await journal.logged_answer(self._session):
-            return answer
-        await self._continue_calls()
-        for remaining in reversed(range(self._agent.max_iterations)):
-            step = await self._prepare_step()
-            answer = await self._ask(step)
-            calls = self._session.surface.pending if "tool_calls" in answer else ()
-            if not calls or answer["finish"] in journal.CUT_SHORT:  # a call that was cut off is never run
-                return answer
-            if remaining:
-                await self._call_tools(calls, step.tools)
-        raise ParError(
-            f"The agent {self._agent.name!r} was still calling tools after {self._agent.max_iterations} model calls.",
-            category="internal",
-            code="iteration_limit",
-            remedy="Raise its max_iterations, or resume the session.",
-        )
-
-    async def _prepare_step(self) -> Step:
-        agent, turn = self._agent, self._turn
-        assert self._session.turn
-        settings = {name: value for name in SETTINGS if (value := getattr(agent, name)) is not None}
-        number = self._session.turn.steps + 1
-        step = Step(self._run, self._session, number, agent.model, turn.instructions, list(turn.tools), settings)
-        await self._ctx.hooks.call("prepare_step", step, options=self._run.options)
-        return step
+    async def run(self) -> RunResult[Any]:
+        course = self._course
+        answer = await journal.logged_answer(self._session)
+        calls, offered = ([], []) if answer else self._unfinished_calls()
+        while True:
+            if calls:
+                if approvals := await self._call_tools(course.runnable(calls), offered):
+                    return await course.wait_for(approvals)
+                await course.after_tools(offered)
+            elif answer and (result := await course.conclude(answer)):
+                return result
+            step = await course.next_step()
+            answer, offered = await self._ask(step), step.tools
+            usable = "tool_calls" in answer and answer["finish"] not in journal.CUT_SHORT  # a cut-off call never runs
+            calls = list(self._session.surface.pending) if usable and not course.is_last_step else []
 
     async def _ask(self, step: Step) -> dict[str, Any]:
         """Nothing is flushed here: the writes so far overlap with the model call."""
-        run, session = self._run, self._session
+        run, session = step.run, self._session
         journal.note_request(step)
         run.emit(StepStarted(step.number))
         while True:
-            messages, tools = session.surface.messages, tuple(step.tools)
             request = ModelRequest(
-                step.model, messages, step.instructions, tools, step.settings, self._stream, run.emit, run
+                step.model,
+                session.surface.messages,
+                step.instructions,
+                tuple(step.tools),
+                step.settings,
+                self._course.call.stream,
+                run.emit,
+                run,
+                step.output_schema,
             )
             began = time.perf_counter()
             try:
@@ -112,39 +73,40 @@ class Loop:
             else:
                 return journal.note_response(session, response, time.perf_counter() - began)
 
-    async def _continue_calls(self) -> None:
-        """Take up the calls of a turn that was cut off. One that had begun runs again only if it is idempotent."""
+    def _unfinished_calls(self) -> tuple[list[ToolCall], list[ToolSpec]]:
+        """Of a turn that waited or was cut off. One that had begun runs again only if it is idempotent."""
         surface = self._session.surface
         if not surface.pending:
-            return
-        offered = {tool["name"] for tool in (self._session.request_header or {}).get("tools", ())}
-        tools = [tool for tool in self._turn.tools if tool.name in offered]
-        idempotent = {tool.name for tool in tools if tool.idempotent}
+            return [], []
+        names = journal.offered_tools(self._session)
+        offered = [tool for tool in self._course.turn.tools if tool.name in names]
+        idempotent = {tool.name for tool in offered if tool.idempotent}
 
         def safe(call: ToolCall) -> bool:
             return call.id not in surface.started or call.name in idempotent
 
         # Calls that run in turn may count on the ones before them.
-        calls = filter(safe, surface.pending) if self._agent.parallel_tools else takewhile(safe, surface.pending)
-        await self._call_tools(list(calls), tools)
+        choose = filter if self._course.agent.parallel_tools else takewhile
+        return list(choose(safe, surface.pending)), offered
 
-    async def _call_tools(self, calls: Sequence[ToolCall], offered: Sequence[ToolSpec]) -> None:
-        """The tools service logs each call and its result; the surface keeps the results in call order."""
-        allowed = {tool.name for tool in offered}
+    async def _call_tools(self, calls: Sequence[ToolCall], offered: Sequence[ToolSpec]) -> list[Approval]:
+        """The tools service logs each call and its result. Gives the approvals for which some still wait."""
+        allowed, run = {tool.name for tool in offered}, self._course.turn.run
 
         def call_tool(call: ToolCall) -> Coroutine[Any, Any, ToolResult]:
-            return self._ctx.tools.call(call.name, call.arguments, run=self._run, call_id=call.id, allowed=allowed)
+            return self._ctx.tools.call(call.name, call.arguments, run=run, call_id=call.id, allowed=allowed)
 
-        if self._agent.parallel_tools and len(calls) > 1:
-            await _together([asyncio.create_task(call_tool(call)) for call in calls])
-        else:
-            for call in calls:
-                if (await call_tool(call)).code in ("timeout", "outcome_unknown"):  # it may be running still
-                    break
-        self._session.repair()
+        if self._course.agent.parallel_tools and len(calls) > 1:
+            results = await together([asyncio.create_task(call_tool(call)) for call in calls])
+            return [approval for result in results for approval in result.waiting_for]
+        for call in calls:
+            result = await call_tool(call)
+            if result.waiting_for or result.code in ("timeout", "outcome_unknown"):  # it is not known to be over
+                return list(result.waiting_for)
+        return []
 
 
-async def _together(tasks: list[asyncio.Task[ToolResult]]) -> None:
+async def together(tasks: Sequence[asyncio.Task[Any]]) -> list[Any]:
     """Await all. On a failure or a cancellation, cancel the rest once and let them log how they ended."""
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
@@ -154,3 +116,4 @@ async def _together(tasks: list[asyncio.Task[ToolResult]]) -> None:
         failures = [error for task in tasks if not task.cancelled() and (error := task.exception())]
     if failures:
         raise failures[0]
+    return [task.result() for task in tasks]

@@ -1,120 +1,196 @@
 """What a call means for a session: a new turn, more of an unfinished one, or a result that is already there."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import asyncio
+import inspect
+import json
+import time
+from contextlib import suppress
 from typing import Any
 
 from par_host import (
     Agent,
-    AnyScope,
-    Context,
-    Image,
     LogicalSession,
     ParError,
     RunContext,
-    RunEvent,
     RunResult,
     TextDelta,
-    Turn,
+    TurnEnded,
+    TurnStarted,
+    now_ms,
 )
-from par_providers.react import journal
+from par_providers.react import handoff, journal, record, stopping
+from par_providers.react.course import Course
 from par_providers.react.loop import Loop
+from par_providers.react.output import output_of
+from par_providers.react.record import TurnRecord
+from par_providers.react.shared import Call, Parts, Shared, merged
 
 
-@dataclass(slots=True)
-class Call:
-    """One `invoke`, `stream` or `resume`."""
+class Turns:
+    def __init__(self, shared: Shared, call: Call) -> None:
+        self._shared, self._ctx, self._call = shared, shared.ctx, call
 
-    ctx: Context
-    find_agent: Callable[[str], Agent]
-    session_id: str
-    scope: AnyScope
-    deps: Any
-    options: Mapping[str, Any]
-    emit: Callable[[RunEvent], None] | None = None
-
-    async def begin(self, agent: Agent, parts: list[str | Image], request_id: str | None) -> RunResult:
-        async with self.ctx.sessions.exclusive(self.session_id, scope=self.scope, create=True) as session:
+    async def begin(self, agent: Agent, parts: Parts, request_id: str | None) -> RunResult[Any]:
+        call = self._call
+        parent = call.parent.session.header if call.parent and call.parent.session else None
+        async with self._ctx.sessions.exclusive(
+            call.session_id, scope=call.scope, create=True, parent=parent
+        ) as session:
             _check_kind(session)
             request = {}
             if request_id is not None:
                 request = {"request_id": request_id, "digest": journal.digest(request_id, agent.name, parts)}
                 if result := await self._repeat(session, request):
                     return result
-            _make_way(session)
-            turn = await self._prepare(session, agent, parts)
-            journal.start_turn(session, turn, request)
-            return await Loop(self.ctx, agent, session, turn, stream=self.emit is not None).run()
+            await stopping.make_way(self._shared, session)
+            course = Course(self._shared, call, session, self._run(session, resumed=False))
+            turn = await course.prepare(agent, parts)
+            data = {"agent": agent.name, **request, **self._for_resume(turn.variables)}
+            session.append("turn/start", data, status="running", wake_at=self._due())
+            return await self._drive(session, course, is_new=True)
 
-    async def resume(self) -> RunResult:
-        async with self.ctx.sessions.exclusive(self.session_id, scope=self.scope) as session:
+    async def resume(self) -> RunResult[Any]:
+        async with self._ctx.sessions.exclusive(self._call.session_id, scope=self._call.scope) as session:
             _check_kind(session)
-            if session.turn is None or not await journal.has_input(session):
-                raise ParError(
-                    f"The session {session.id!r} has no turn to resume.",
-                    code="nothing_to_resume",
-                    remedy="Start one with `invoke`.",
-                )
-            return await self._report(session, session.turn.start) or await self._continue(session)
+            turn = await self._read(session, session.turn.start) if session.turn else TurnRecord()
+            if not turn.has_input:
+                cause = f"The session {session.id!r} has no turn to resume."
+                raise ParError(cause, code="nothing_to_resume", remedy="Start one with `invoke`.")
+            return await (self._report(session, turn) if turn.status == "completed" else self._continue(session, turn))
 
-    async def _repeat(self, session: LogicalSession, request: dict[str, str]) -> RunResult | None:
+    async def take_up(self) -> RunResult[Any] | None:
+        """For a worker: continue only a turn that waits or was cut off, never one that someone has ended since."""
+        async with self._ctx.sessions.exclusive(self._call.session_id, scope=self._call.scope) as session:
+            if session.turn is None or (session.turn.status != "waiting" and session.wake_at is None):
+                return None
+            turn = await self._read(session, session.turn.start)
+            if turn.status == "completed" or not turn.has_input:
+                await stopping.make_way(self._shared, session)
+                return None
+            if turn.start.get("deps") and not self._deps_factory(turn):
+                cause = f"The run of {session.id!r} had deps, and this host cannot make them."
+                raise ParError(cause, code="deps_required", remedy="Call agents.register_deps in the worker.")
+            return await self._continue(session, turn)
+
+    async def _repeat(self, session: LogicalSession, request: dict[str, str]) -> RunResult[Any] | None:
         """The result under a request id that the session has seen. None if the turn has yet to begin."""
         name, start = request["request_id"], await session.find_request(request["request_id"])
         if start is None:
             return None
-        first = await session.event_at(start)
-        if first is None or first.data.get("digest") != request["digest"]:
-            raise ParError(
-                f"The request id {name!r} was used with other input, or another agent.",
-                code="request_conflict",
-                remedy="Give each request an id of its own.",
-            )
-        if result := await self._report(session, start):
-            return result
+        turn = await self._read(session, start)
+        if turn.start.get("digest") != request["digest"]:
+            cause = f"The request id {name!r} was used with other input, or another agent."
+            raise ParError(cause, code="request_conflict", remedy="Give each request an id of its own.")
+        if turn.status == "completed":
+            return await self._report(session, turn)
         if session.turn is None or session.turn.start != start:
             raise ParError(
                 f"The request {name!r} did not complete, and the conversation has since moved on.",
                 code="request_superseded",
                 remedy="Look at what it did, and if need be send it again under a new id.",
             )
-        return await self._continue(session) if await journal.has_input(session) else None
+        return await self._continue(session, turn) if turn.has_input else None
 
-    async def _report(self, session: LogicalSession, start: int) -> RunResult | None:
-        result = await journal.logged_result(session, start)
-        if result and result.text and self.emit:
-            self.emit(TextDelta(result.text))
+    async def _read(self, session: LogicalSession, start: int) -> TurnRecord:
+        self._call.turn_start = start
+        return await record.read(session.snapshot_events, start, session.seq)
+
+    async def _report(self, session: LogicalSession, turn: TurnRecord) -> RunResult[Any]:
+        result = await turn.result(self._shared, session.id, self._call.output_type)
+        if result.text:
+            self._call.emit(TextDelta(result.text))
         return result
 
-    async def _continue(self, session: LogicalSession) -> RunResult:
+    async def _continue(self, session: LogicalSession, turn: TurnRecord) -> RunResult[Any]:
+        call, agent, run = self._call, self._shared.agent(turn.agent), self._run(session, resumed=True)
+        call.options = merged(turn.start.get("options", {}), call.options)
+        call.variables = {**turn.start.get("variables", {}), **call.variables}
+        call.generate = turn.start.get("generate", False)
+        if call.output_type is None:
+            call.output_type = turn.start.get("output_schema")
+        if call.deps is None and (factory := self._deps_factory(turn)):
+            run.agent, run.options = agent.name, merged(agent.options, call.options)
+            run.deps = call.deps = await made if inspect.isawaitable(made := factory(run)) else made
+        # A host that lacks a tool must not use up its call, or the approval for it.
+        waiting = {pending.name for pending in session.surface.pending} & journal.offered_tools(session)
+        self._ctx.tools.list(sorted(waiting - handoff.targets_of(agent).keys()))
+        course = Course(self._shared, call, session, run)
+        await course.prepare(agent, [])
+        session.append("turn/resume", {}, status="running", wake_at=self._due())
+        return await self._drive(session, course, is_new=False)
+
+    async def _drive(self, session: LogicalSession, course: Course, *, is_new: bool) -> RunResult[Any]:
+        """The turn is open in the log. However this ends, it has ended there too, or waits."""
+        call, events, began = self._call, self._ctx.events, time.perf_counter()
         assert session.turn
-        agent = self.find_agent(session.turn.agent)
-        turn = await self._prepare(session, agent, [])
-        journal.resume_turn(session)
-        return await Loop(self.ctx, agent, session, turn, stream=self.emit is not None).run()
+        call.session, call.turn_start, self._shared.holders[session.id] = session, session.turn.start, call
+        if events.wants(TurnStarted):
+            events.publish(TurnStarted.of(course.turn.run))
+        status, code = "cancelled", None
+        try:
+            if is_new:
+                journal.note_input(session, course.turn)
+            if call.begun:
+                await self._ctx.sessions.flush(session)
+                call.begun.set()
+            result = await _within(course.agent, Loop(self._ctx, session, course))
+            status = result.status
+            return result
+        except BaseException as error:
+            call.ended = True
+            if isinstance(error, Exception):
+                status, code = "failed", ParError.wrap(error, "The turn").code
+            calls = session.surface.pending
+            with suppress(ParError):  # if the log cannot take it, whoever opens the session next repairs it
+                journal.abort_turn(session, error, due=call.outlives_host)
+                await stopping.release(self._shared, session, calls)
+            raise
+        finally:
+            del self._shared.holders[session.id]
+            if events.wants(TurnEnded):
+                seconds = time.perf_counter() - began
+                events.publish(TurnEnded.of(course.turn.run, status=status, code=code, seconds=seconds))
 
-    async def _prepare(self, session: LogicalSession, agent: Agent, parts: list[str | Image]) -> Turn:
-        options = _merged(agent.options, self.options)
-        self.ctx.check_options(options)
-        run = RunContext(session, agent.name, session.header.scope, options, self.deps)
-        if self.emit:
-            run.emit = self.emit
-        turn = Turn(run, parts, agent.instructions, list(self.ctx.tools.list(agent.tools)))
-        await self.ctx.hooks.call("prepare_turn", turn, options=options)
-        return turn
-
-
-def _make_way(session: LogicalSession) -> None:
-    """New input ends a turn that was cut off. None of its tools run: the model hears how each was left."""
-    status = session.turn.status if session.turn else None
-    if status == "waiting":
-        raise ParError(
-            f"The session {session.id!r} is waiting for a decision.",
-            code="session_waiting",
-            remedy="Resume it before you send more.",
+    def _run(self, session: LogicalSession, *, resumed: bool) -> RunContext:
+        call = self._call
+        return RunContext(
+            session, scope=session.header.scope, deps=call.deps, emit=call.emit, parent=call.parent, resumed=resumed
         )
-    if status == "running":
-        journal.end_turn(session, "interrupted")
-    session.repair()
+
+    def _due(self) -> int | None:
+        """Running work stays due, so that a worker finds it after a crash. A sub-agent is its parent's to continue."""
+        return None if self._call.parent else now_ms()
+
+    def _deps_factory(self, turn: TurnRecord) -> Any:
+        return self._shared.deps.get(turn.start["agent"]) or self._shared.deps.get(turn.agent)
+
+    def _for_resume(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """What another process needs of this call. Of `deps`, only that there were any."""
+        call = self._call
+        output = output_of(call.output_type, self._ctx.root)
+        kept = {
+            "options": {mount: given for mount, given in call.options.items() if _is_json(given)},
+            "variables": variables and json.loads(json.dumps(variables, default=str)),
+            "output_schema": output and output.schema,
+            "deps": call.deps is not None,
+            "generate": call.generate,
+        }
+        return {name: value for name, value in kept.items() if value}
+
+
+async def _within(agent: Agent, loop: Loop) -> RunResult[Any]:
+    if agent.time_limit is None:
+        return await loop.run()
+    try:
+        async with asyncio.timeout(agent.time_limit):
+            return await loop.run()
+    except TimeoutError:
+        raise ParError(
+            f"The agent {agent.name!r} did not finish within {agent.time_limit:g} seconds.",
+            category="timeout",
+            code="time_limit",
+            remedy="Raise its time_limit, or resume the session.",
+        ) from None
 
 
 def _check_kind(session: LogicalSession) -> None:
@@ -124,9 +200,8 @@ def _check_kind(session: LogicalSession) -> None:
         )
 
 
-def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**base, **over}
-    for name in base.keys() & over.keys():
-        if isinstance(base[name], Mapping) and isinstance(over[name], Mapping):
-            merged[name] = {**base[name], **over[name]}
-    return merged
+def _is_json(value: object) -> bool:
+    try:
+        return bool(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,147 @@
+"""The course of one run: its agent, its limits, and all that makes a turn go on after an answer."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from par_host import (
+    Agent,
+    AgentHandedOff,
+    Approval,
+    LogicalSession,
+    OutputValidated,
+    ParError,
+    RunContext,
+    RunResult,
+    Step,
+    ToolCall,
+    ToolSpec,
+    Turn,
+    TurnContinued,
+)
+from par_providers.react import handoff, journal, record, templates
+from par_providers.react.output import Misfit, Output, output_of
+from par_providers.react.shared import Call, Parts, Shared, merged
+
+SETTINGS = ("temperature", "top_p", "max_tokens", "stop")
+_GO_ON = "Your answer was cut off. Go on from exactly where it stopped, and repeat nothing."
+_LAST_STEP = "You can call no more tools. Give your best final answer from what you have."
+
+
+class Course:
+    agent: Agent
+    turn: Turn
+    _output: Output | None
+
+    def __init__(self, shared: Shared, call: Call, session: LogicalSession, run: RunContext) -> None:
+        self._shared, self._ctx, self.call, self._session, self._run = shared, shared.ctx, call, session, run
+        self._steps = self._continuations = self._corrections = 0
+        self.is_last_step = False
+
+    async def prepare(self, agent: Agent, parts: Parts) -> Turn:
+        """Take this agent on, and let the hooks see any input before it is logged."""
+        ctx, call = self._ctx, self.call
+        options = merged(agent.options, call.options)
+        ctx.check_options(options)
+        run = replace(self._run, agent=agent.name, options=options)
+        tools = [] if call.generate else [*ctx.tools.list(agent.tools), *handoff.tools_of(agent, self._shared)]
+        if agent.as_tool and agent.name not in agent.tools:  # a pattern does not make it call itself
+            tools = [tool for tool in tools if tool.name != agent.name]
+        instructions = templates.fill(agent, call.variables, tools)
+        self._output = output_of(agent.output_type if call.output_type is None else call.output_type, ctx.root)
+        self.agent, self.turn = agent, Turn(run, parts, instructions, tools, variables=dict(call.variables))
+        await ctx.hooks.call("prepare_turn", self.turn, options=options)
+        return self.turn
+
+    async def next_step(self) -> Step:
+        session = self._session
+        session.repair()  # whatever was not run, the model hears so
+        if self.call.steering:
+            await self._take(self.call.steering)
+        agent, turn = self.agent, self.turn
+        if self._steps >= agent.max_iterations:
+            if agent.on_iteration_limit == "fail":
+                raise ParError(
+                    f"The agent {agent.name!r} had not finished after {agent.max_iterations} model calls.",
+                    category="internal",
+                    code="iteration_limit",
+                    remedy="Raise its max_iterations, or resume the session.",
+                )
+            if not self.is_last_step:
+                journal.note(session, "agents", _LAST_STEP)
+            self.is_last_step = True
+        self._steps += 1
+        assert session.turn
+        settings = {name: value for name in SETTINGS if (value := getattr(agent, name)) is not None}
+        tools = [] if self.is_last_step else list(turn.tools)
+        step = Step(turn.run, session, session.turn.steps + 1, agent.model, turn.instructions, tools, settings)
+        if self._output and not self._continuations:  # the rest of a document does not fit its schema
+            step.output_schema = self._output.asked
+        await self._ctx.hooks.call("prepare_step", step, options=turn.run.options)
+        return step
+
+    def runnable(self, calls: Sequence[ToolCall]) -> Sequence[ToolCall]:
+        """None if the model would never see their results."""
+        if self._steps >= self.agent.max_iterations and self.agent.on_iteration_limit == "fail":
+            return ()
+        targets = handoff.targets_of(self.agent) if self.agent.handoffs else ()
+        return [call for call in calls if call.name not in targets]
+
+    async def after_tools(self, offered: Sequence[ToolSpec]) -> None:
+        if self.agent.handoffs and (target := handoff.carry_out(self._session, self.agent, offered)):
+            self._ctx.events.publish(AgentHandedOff.of(self.turn.run, to=target))
+            await self.prepare(self._shared.agent(target), [])
+
+    async def wait_for(self, approvals: Sequence[Approval]) -> RunResult[Any]:
+        while self.call.steering or self.call.follow_ups:  # the log keeps them for whoever resumes
+            await self._take(self.call.steering or self.call.follow_ups)
+        self._session.append("turn/wait", {"approvals": [approval.id for approval in approvals]}, status="waiting")
+        return self._result("", "waiting", approvals=tuple(approvals))
+
+    async def conclude(self, answer: dict[str, Any]) -> RunResult[Any] | None:
+        """End the turn with this answer, or give None once there is something more for the model."""
+        session, call, finish = self._session, self.call, answer.get("finish")
+        if finish == "length" and "tool_calls" not in answer and self._may_continue():
+            self._continuations += 1
+            journal.note(session, record.CONTINUATION, _GO_ON)
+            self._ctx.events.publish(TurnContinued.of(self.turn.run))
+            return None
+        text, self._continuations = answer["content"], 0
+        if call.generate or self.agent.max_continuations:  # it may be in pieces, some from an earlier run
+            assert session.turn
+            text = (await record.read(session.snapshot_events, session.turn.start, session.seq)).text
+        session.repair()
+        if queue := call.steering or call.follow_ups:
+            await self._take(queue)
+            return None
+        try:
+            output = self._output.parse(text) if self._output else None
+        except Misfit as misfit:
+            self._corrections += 1
+            if self._corrections > self.agent.output_retries:
+                raise misfit.final(text) from None
+            journal.note(session, "agents", misfit.correction)
+            return None
+        if self._output:
+            self._ctx.events.publish(OutputValidated.of(self.turn.run, attempts=self._corrections + 1))
+        finish = finish if finish in journal.CUT_SHORT else "iteration_limit" if self.is_last_step else "stop"
+        journal.end_turn(session, "completed", **({} if finish == "stop" else {"finish": finish}))
+        return self._result(text, "completed", finish=finish, output=output)
+
+    def _may_continue(self) -> bool:
+        allowed = self.call.generate or self._continuations < self.agent.max_continuations
+        return allowed and self._steps < self.agent.max_iterations
+
+    async def _take(self, queue: deque[Parts]) -> None:
+        """Log one follow-up, or all steering. New input gets a new allowance of steps."""
+        while queue:
+            journal.note_input(self._session, await self.prepare(self.agent, queue.popleft()))
+            self._steps, self._continuations, self.is_last_step = 0, 0, False
+            if queue is self.call.follow_ups:
+                return
+
+    def _result(self, text: str, status: Any, **more: Any) -> RunResult[Any]:
+        self.call.ended = True
+        assert self._session.turn
+        return RunResult(text, status, self._session.id, self._session.turn.usage, agent=self.agent.name, **more)

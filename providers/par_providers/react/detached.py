@@ -1,0 +1,94 @@
+"""Following a turn through the log, from this process or another."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from par_host import AnyScope, Input, ParError, RunEvent, RunResult, SessionEvent, SessionTip
+from par_providers.react import record
+from par_providers.react.runs import outcome
+from par_providers.react.shared import Call, Shared
+
+
+class Detached:
+    def __init__(self, shared: Shared, session_id: str, scope: AnyScope, start: int, call: Call | None = None) -> None:
+        self.session_id, self.cursor = session_id, start
+        self._shared, self._scope, self._start, self._call = shared, scope, start, call
+        self._read = partial(shared.ctx.sessions.read, session_id, scope=scope)
+
+    async def result(self) -> RunResult[Any]:
+        if self._call:
+            return await outcome(asyncio.shield(self._call.task))
+        async for _ in Detached(self._shared, self.session_id, self._scope, self._start):
+            pass
+        turn = await record.read(self._read, self._start, (await self._tip()).seq)
+        return await turn.result(self._shared, self.session_id)
+
+    def steer(self, input: Input) -> None:
+        call = self._local()
+        call.send(call.steering, input)
+
+    def follow_up(self, input: Input) -> None:
+        call = self._local()
+        call.send(call.follow_ups, input)
+
+    async def __aiter__(self) -> AsyncIterator[SessionEvent | RunEvent]:
+        live: deque[tuple[int, RunEvent]] = deque(maxlen=100_000)  # a reader that stalls loses deltas, never the log
+        news, call = asyncio.Event(), self._running_here()
+
+        def watch(event: RunEvent) -> None:
+            assert call and call.session
+            live.append((call.session.seq, event))
+            news.set()
+
+        def wake(_: object) -> None:
+            news.set()
+
+        if call:
+            call.watchers.append(watch)
+            call.task.add_done_callback(wake)
+        try:
+            while True:
+                news.clear()
+                ending = call is not None and call.ended and not call.task.done()
+                if call and ending:  # so that the last events are durable before they are shown
+                    await asyncio.wait([call.task])
+                tip = await self._tip()
+                while live or self.cursor < tip.seq:
+                    if live and live[0][0] <= self.cursor:
+                        yield live.popleft()[1]
+                        continue
+                    stop = live[0][0] if live else tip.seq
+                    for event in await self._read(self.cursor, min(stop, self.cursor + record.PAGE)):
+                        if event.type == "turn/start" and event.seq > self._start:
+                            return
+                        self.cursor = event.seq + 1
+                        yield event
+                if tip.status != "running" and tip.wake_at is None:
+                    return
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._shared.poll_interval):
+                        await news.wait()
+        finally:
+            if call:
+                call.watchers.remove(watch)
+                call.task.remove_done_callback(wake)
+
+    async def _tip(self) -> SessionTip:
+        return await self._shared.ctx.sessions.tip(self.session_id, scope=self._scope)
+
+    def _running_here(self) -> Call | None:
+        call = self._shared.holders.get(self.session_id)
+        return call if call and call.turn_start == self._start else None
+
+    def _local(self) -> Call:
+        if call := self._running_here() or self._call:
+            return call
+        raise ParError(
+            "This run has ended, or is running in another process.",
+            category="unsupported",
+            remedy="Steer it where it runs, or send the input as a new turn.",
+        )

@@ -1,0 +1,127 @@
+"""Typed output: the schema to ask for, and the value in an answer."""
+
+import json
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
+
+from par_host import ParError
+
+
+class Misfit(Exception):
+    """Why an answer is not a valid output."""
+
+    @property
+    def correction(self) -> str:
+        return f"That is not a valid answer: {self}. Answer again with only JSON that fits the schema."
+
+    def final(self, text: str) -> ParError:
+        return ParError(
+            f"The model's output is still not valid: {self}. It wrote: {text[:500]!r}.",
+            category="external_failure",
+            code="invalid_output",
+            remedy="Simplify the output type, raise output_retries, or use a stronger model.",
+            details={"error": str(self), "text": text},
+        )
+
+
+@dataclass(frozen=True)
+class Output:
+    schema: Mapping[str, Any]
+    asked: Mapping[str, Any]
+    """The same, but inside `{"value": ...}` unless it is an object, since providers take no other root."""
+    validate: Callable[[str], Any]
+
+    def parse(self, text: str) -> Any:
+        first = None
+        for candidate in _candidates(text):
+            if self.asked is not self.schema:
+                with suppress(ValueError, LookupError, TypeError):
+                    candidate = json.dumps(from_json(candidate)["value"])
+            try:
+                return self.validate(candidate)
+            except Misfit as misfit:
+                first = first or misfit
+        raise first or Misfit("it is not JSON")
+
+
+def output_of(given: Any, root: Path) -> Output | None:
+    try:
+        if isinstance(given, Mapping):
+            return _of_schema(json.dumps(dict(given)))
+        if isinstance(given, str):
+            if str(root) not in sys.path:
+                sys.path.append(str(root))  # the application's own code lies beside its composition
+            given = pkgutil.resolve_name(given)
+        return None if given is None else _of_type(given)
+    except Exception as error:
+        raise ParError(
+            f"The output type cannot be used: {type(error).__name__}: {str(error).partition(chr(10))[0][:300]}.",
+            code="invalid_output_type",
+            remedy='Give a type that pydantic takes, "module:Name", or a JSON Schema.',
+        ) from error
+
+
+@lru_cache(maxsize=256)
+def _of_type(kind: Any) -> Output:
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+
+    def validate(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except ValidationError as error:
+            raise _misfit([(item["loc"], item["msg"]) for item in error.errors()]) from None
+
+    return _output(adapter.json_schema(), validate)
+
+
+@lru_cache(maxsize=256)
+def _of_schema(schema: str) -> Output:
+    import jsonschema_rs
+
+    def refuse(uri: str) -> Any:
+        raise ValueError(f"{uri} lies outside the schema")
+
+    validator = jsonschema_rs.validator_for(json.loads(schema), retriever=refuse)
+
+    def validate(text: str) -> Any:
+        value = from_json(text)
+        if errors := [(error.instance_path, error.message) for error in validator.iter_errors(value)]:
+            raise _misfit(errors)
+        return value
+
+    return _output(json.loads(schema), validate)
+
+
+def _output(schema: dict[str, Any], validate: Callable[[str], Any]) -> Output:
+    if schema.get("type") == "object":
+        return Output(schema, schema, validate)
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    value = {key: item for key, item in schema.items() if key not in shared}
+    return Output(schema, {"type": "object", "properties": {"value": value}, "required": ["value"], **shared}, validate)
+
+
+def _misfit(errors: list[tuple[Any, str]]) -> Misfit:
+    return Misfit("; ".join(f"{'.'.join(map(str, at)) or 'the value'}: {why[:200]}" for at, why in errors[:10]))
+
+
+def _candidates(text: str) -> Iterator[str]:
+    """The JSON in an answer: all of it, a code block, or the span from its first bracket to its last."""
+    text = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
+    blocks = [re.sub(r"\A\w*\n", "", block) for block in text.split("```")[1::2][:10]]
+    spans = [text[text.find(start) : text.rfind(end) + 1] for start, end in ("{}", "[]")]
+    for candidate in dict.fromkeys([text, *reversed(blocks), *sorted(spans, key=len, reverse=True)]):
+        try:
+            from_json(candidate, allow_inf_nan=False)
+        except (ValueError, TypeError):
+            continue
+        yield candidate

@@ -1,0 +1,83 @@
+"""A turn, read back from the log."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from par_host import ALL_SCOPES, ParError, RunResult, SessionEvent, Usage
+from par_providers.react.output import Misfit, output_of
+from par_providers.react.shared import Shared
+
+PAGE = 256
+CONTINUATION = "continuation"
+"""The source of the note between two pieces of one answer."""
+Read = Callable[[int, int], Awaitable[Sequence[SessionEvent]]]
+
+
+@dataclass
+class TurnRecord:
+    start: dict[str, Any] = field(default_factory=dict)
+    end: dict[str, Any] = field(default_factory=dict)
+    """The data of its last `turn/end` or `turn/wait`."""
+    agent: str = ""
+    status: str = "running"
+    text: str = ""
+    usage: Usage | None = None
+    has_input: bool = False
+    _goes_on: bool = False
+
+    def take(self, event: SessionEvent) -> None:
+        kind, data = event.type, event.data
+        if event.surface_intent not in (None, "append"):
+            return
+        if kind in ("assistant/message", "tool/result", "turn/usage") and "usage" in data:
+            self.usage = Usage(*[data["usage"].get(name, 0) for name in Usage.__slots__]) + self.usage
+        if kind == "assistant/message":
+            self.text, self._goes_on = (self.text if self._goes_on else "") + data["content"], False
+        elif kind == "user/message":
+            self.has_input |= "source" not in data
+            self._goes_on = data.get("source") == CONTINUATION
+        elif kind in ("turn/start", "turn/handoff"):
+            self.start, self.agent = self.start or data, data["agent"]
+        elif kind in ("turn/end", "turn/wait", "turn/resume"):
+            self.end, self.status = data, data.get("status", "waiting" if kind == "turn/wait" else "running")
+
+    async def result(self, shared: Shared, session_id: str, output_type: Any = None) -> RunResult[Any]:
+        """What the run gave or raised, as far as the log tells."""
+        if self.status == "waiting":
+            approvals = [await shared.ctx.approvals.get(id, scope=ALL_SCOPES) for id in self.end.get("approvals", ())]
+            return RunResult("", "waiting", session_id, self.usage, agent=self.agent, approvals=tuple(approvals))
+        if self.status != "completed":
+            error = self.end.get("error") or {"message": f"The run was {self.status}.", "category": "cancelled"}
+            remedy = "`resume` continues it."
+            raise ParError(error["message"], category=error["category"], code=error.get("code"), remedy=remedy)
+        own = shared.agents[self.agent].output_type if self.agent in shared.agents else None
+        output = output_of(
+            self.start.get("output_schema", own) if output_type is None else output_type, shared.ctx.root
+        )
+        try:
+            value = output.parse(self.text) if output else None
+        except Misfit as misfit:
+            raise misfit.final(self.text) from None
+        return RunResult(
+            self.text, "completed", session_id, self.usage, self.end.get("finish", "stop"), self.agent, value
+        )
+
+
+async def read(events: Read, start: int, stop: int) -> TurnRecord:
+    """The turn whose `turn/start` has the seq `start`."""
+    turn = TurnRecord()
+    for first in range(start, stop, PAGE):
+        for event in await events(first, min(first + PAGE, stop)):
+            if event.type == "turn/start" and event.seq > start:
+                return turn
+            turn.take(event)
+    return turn
+
+
+async def latest_start(events: Read, stop: int) -> int | None:
+    for last in range(stop, 0, -PAGE):
+        for event in reversed(await events(max(last - PAGE, 0), last)):
+            if event.type == "turn/start":
+                return event.seq
+    return None
