@@ -1,6 +1,7 @@
 """par-host: the one import for applications and plugin authors."""
 
 from par_host import capabilities
+from par_host.blocking import BlockingHost
 from par_host.deprecation import deprecated
 from par_host.errors import CompositionError, Fault, ParError
 from par_host.invocation import Invocation, printable
@@ -25,6 +26,10 @@ from par_host.services.agents import (
 from par_host.services.approvals import Approval, ApprovalHandler, ApprovalPolicy, ApprovalService
 from par_host.services.events import (
     AgentHandedOff,
+    ApprovalDecided,
+    ApprovalEscalated,
+    ApprovalExpired,
+    ApprovalRequested,
     DeadLetter,
     DeprecatedUsed,
     Event,
@@ -35,12 +40,14 @@ from par_host.services.events import (
     ModelResponded,
     ModelTruncated,
     OutputValidated,
+    SessionCompacted,
     SessionDeleted,
     ShutdownCompleted,
     ShutdownInitiated,
     ToolCompleted,
     ToolFailed,
     ToolInvoked,
+    ToolProgressed,
     TurnContinued,
     TurnEnded,
     TurnStarted,
@@ -121,10 +128,15 @@ __all__ = [
     "AgentService",
     "AnyScope",
     "Approval",
+    "ApprovalDecided",
+    "ApprovalEscalated",
+    "ApprovalExpired",
     "ApprovalHandler",
     "ApprovalPolicy",
+    "ApprovalRequested",
     "ApprovalService",
     "AttemptReset",
+    "BlockingHost",
     "ChildEvent",
     "CompositionError",
     "Context",
@@ -178,6 +190,7 @@ __all__ = [
     "Sample",
     "SearchHit",
     "SearchSessions",
+    "SessionCompacted",
     "SessionDeleted",
     "SessionEvent",
     "SessionHeader",
@@ -206,6 +219,7 @@ __all__ = [
     "ToolFinished",
     "ToolInvoked",
     "ToolProgress",
+    "ToolProgressed",
     "ToolRequest",
     "ToolResult",
     "ToolService",

@@ -1,10 +1,11 @@
 """`approvals`: decisions by people, which outlive the process that asked for them. Each is a session of its own."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+from par_host.errors import ParError
+from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, check_name
 
 if TYPE_CHECKING:
     from par_host.services.tools import ToolRequest
@@ -22,6 +23,16 @@ class ApprovalPolicy:
     """Seconds."""
     prompt: str = ""
 
+    def __post_init__(self) -> None:
+        roles = self.roles if isinstance(self.roles, Iterable) and not isinstance(self.roles, str) else [self.roles]
+        object.__setattr__(self, "roles", tuple(check_name("role", role) for role in roles))
+        seconds = self.expires_in
+        if seconds is not None and (type(seconds) not in (int, float) or not 0 < seconds <= 1e9):
+            remedy = "Give seconds above 0 and up to 1e9, or None for no limit."
+            raise ParError(f"An approval cannot have expires_in={seconds!r}.", remedy=remedy)
+        if not isinstance(self.prompt, str):
+            raise ParError("An approval's prompt is not text.", remedy="Pass a string.")
+
 
 @dataclass(frozen=True, slots=True)
 class Approval:
@@ -34,6 +45,7 @@ class Approval:
     """What runs if it is approved: as asked, or as the decider changed them."""
     prompt: str
     roles: Sequence[str]
+    """One of these is enough, unless several policies apply that share none: then it takes one from each."""
     created_at: int
     expires_at: int | None
     status: ApprovalStatus = "pending"
@@ -49,6 +61,7 @@ class ApprovalService(Protocol):
         """For the tool path: the approval that this call has, or a new one if `policy` or the composition wants one.
 
         A new one is durable, and its handlers have been awaited, before this returns. None means that none is needed.
+        Raises `approval_required` without a session, and `approval_mismatch` if it is another tool's or session's.
         """
 
     async def withdraw(self, call_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:

@@ -81,6 +81,14 @@ class ToolInvoked(Event):
     name: str
 
 
+class ToolProgressed(Event):
+    type: ClassVar[str] = "tool/progressed"
+    call_id: str
+    name: str
+    message: str
+    fraction: float | None = None
+
+
 class ToolCompleted(Event):
     type: ClassVar[str] = "tool/completed"
     call_id: str
@@ -96,6 +104,39 @@ class ToolFailed(Event):
     name: str
     code: str
     seconds: float
+
+
+class ApprovalRequested(Event):
+    """Of this and the other approval events, `session_id` is the session to resume."""
+
+    type: ClassVar[str] = "approval/requested"
+    approval_id: str
+    tool: str
+    call_id: str
+
+
+class ApprovalEscalated(Event):
+    type: ClassVar[str] = "approval/escalated"
+    approval_id: str
+    tool: str
+    to: tuple[str, ...]
+    by: str
+
+
+class ApprovalDecided(Event):
+    type: ClassVar[str] = "approval/decided"
+    approval_id: str
+    tool: str
+    approved: bool
+    by: str
+
+
+class ApprovalExpired(Event):
+    """It comes when the expiry is recorded, as the run is resumed or abandoned."""
+
+    type: ClassVar[str] = "approval/expired"
+    approval_id: str
+    tool: str
 
 
 class TurnStarted(Event):
@@ -141,6 +182,18 @@ class ShutdownCompleted(Event):
     """The last event. Plugins have stopped, so only the application's own subscribers hear it."""
 
     type: ClassVar[str] = "host/shutdown_completed"
+
+
+class SessionCompacted(Event):
+    """A span of the surface gave way to a summary, or to a note that it was dropped."""
+
+    type: ClassVar[str] = "session/compacted"
+    reason: str
+    """`threshold`, `window` or `overflow`."""
+    summarized: bool
+    messages: int
+    tokens: int
+    """An estimate of how many that freed."""
 
 
 class SessionDeleted(Event):

@@ -1,10 +1,10 @@
 """`tools`: the registry, and the one guarded path by which any tool runs."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar, overload
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, overload
 
-from par_host.services.approvals import Approval
+from par_host.services.approvals import Approval, ApprovalPolicy
 from par_host.services.messages import Usage
 from par_host.services.runs import RunContext
 
@@ -33,6 +33,13 @@ class ToolContext(Generic[DepsT]):
     call_id: str
     """Unique, and the same when a call is run again: a ready idempotency key."""
     run: RunContext
+    on_progress: Callable[[str, float | None], None] | None = field(default=None, repr=False)
+    """Where `progress` goes. The tools service sets it."""
+
+    def progress(self, message: str, fraction: float | None = None) -> None:
+        """Tell those who watch the run how far the tool is, with `fraction` from 0 to 1. Any thread may call it."""
+        if self.on_progress:
+            self.on_progress(message, fraction)
 
     @property
     def deps(self) -> DepsT:
@@ -74,6 +81,11 @@ class ToolResult:
     """
 
 
+ApprovalSetting: TypeAlias = (
+    bool | ApprovalPolicy | Callable[[ToolRequest], bool | ApprovalPolicy | Awaitable[bool | ApprovalPolicy]]
+)
+
+
 class ToolService(Protocol):
     @overload
     def register(
@@ -88,6 +100,7 @@ class ToolService(Protocol):
         idempotent: bool = False,
         timeout: float | None = None,
         max_concurrency: int | None = None,
+        approval: ApprovalSetting = False,
     ) -> F: ...
 
     @overload
@@ -102,6 +115,7 @@ class ToolService(Protocol):
         idempotent: bool = False,
         timeout: float | None = None,
         max_concurrency: int | None = None,
+        approval: ApprovalSetting = False,
     ) -> Callable[[F], F]: ...
 
     def register(self, function: Any = None, /, **settings: Any) -> Any:
@@ -109,6 +123,7 @@ class ToolService(Protocol):
 
         Name, description and schema come from the function. With `parameters`, a JSON Schema, the checked arguments
         are passed as keywords. `output_schema` is a JSON Schema or a type. `timeout` is in seconds.
+        A function given as `approval` sees the arguments as the tool would receive them.
         """
 
     def unregister(self, name: str) -> None: ...

@@ -36,7 +36,8 @@ async def calling(providers=None, *, retry=None, plugins=None, instances=None):
     """Retry is off unless its table is given. The first provider is the one called."""
     composition = {
         "services": {
-            name: {"enabled": False} for name in ("sessions", "tools", "agents", "session_storage", "session_query")
+            name: {"enabled": False}
+            for name in ("sessions", "approvals", "tools", "agents", "session_storage", "session_query")
         },
         "providers": providers or {},
         "plugins": {"retry": {"enabled": False} if retry is None else retry, **(plugins or {})},

@@ -13,6 +13,6 @@ class Config(BaseModel):
     max_concurrency: int = Field(default=1024, ge=1, description="Calls running at once, besides those made by tools.")
 
 
-@plugin(provides="tools", requires=["events", "sessions"])
+@plugin(provides="tools", requires=["events", "sessions"], optional=["approvals"])
 def registry(ctx: Context, config: Config) -> ToolRegistry:
     return ToolRegistry(ctx, Catalog(), Slots(config.max_concurrency), config.timeout)

@@ -1,9 +1,12 @@
 """The one path by which any tool runs: hooks outside, checks inside, and the log on both sides of the body."""
 
 import asyncio
+import math
+import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -17,12 +20,16 @@ from par_host import (
     ToolFailed,
     ToolFinished,
     ToolInvoked,
+    ToolProgress,
+    ToolProgressed,
     ToolRequest,
     ToolResult,
     ToolStarted,
+    Usage,
 )
 from par_providers.tools.body import Body
 from par_providers.tools.catalog import Catalog
+from par_providers.tools.consent import Consent
 from par_providers.tools.slots import Slots
 from par_providers.tools.tool import Tool
 from par_providers.tools.values import as_result, failure, parse
@@ -49,6 +56,9 @@ class GuardedCall:
         self._attempts: list[tuple[Tool, bytes, Body]] = []
         self._resumed = bool(run.session and id in run.session.surface.started)
         self._log_failure: ParError | None = None
+        self._consent = Consent(ctx.approvals, run, id)
+        self._waiting: ToolResult | None = None
+        self._late_note = ""
         self._over = False
 
     async def make(self, arguments: object) -> ToolResult:
@@ -57,13 +67,42 @@ class GuardedCall:
         except asyncio.CancelledError:
             fate = "outcome unknown. It may have had its effect" if self._ran or self._resumed else "it was not started"
             with suppress(Exception):  # repair answers a call that is left open
-                self._finish(ToolResult(f"The call was cancelled: {fate}.", True, "cancelled"))
+                self._finish(ToolResult(f"The call was cancelled: {fate}.", True, "cancelled", self._usage(None)))
+            self._over = True
+            if self._consent.open:
+                await self._consent.withdraw()
             raise
         finally:
             self._over = True
         if self._log_failure:
             raise self._log_failure
-        return self._finish(result)
+        result = self._restored(result)
+        if result.waiting_for:
+            return result
+        result = self._finish(result)
+        if self._consent.open:
+            await self._consent.withdraw()
+        return result
+
+    def _restored(self, result: ToolResult) -> ToolResult:
+        """What the hooks returned, with all that is not theirs to drop."""
+        usage = self._usage(result.usage)
+        if self._waiting:
+            result = self._waiting
+        elif self._consent.refusal and not result.is_error:
+            result = self._consent.refusal
+        elif result.waiting_for and any(body.began and not tool.spec.idempotent for tool, _, body in self._attempts):
+            result = ToolResult(
+                "The tool did run, and asked to wait, as only an idempotent one may.", True, "tool_failed"
+            )
+        elif self._late_note:
+            result = replace(result, content=f"{self._late_note}\n{result.content}")
+        return result if usage is result.usage else replace(result, usage=usage)
+
+    def _usage(self, returned: Usage | None) -> Usage | None:
+        """What every attempt spent, unless a hook has done a sum of its own."""
+        spent = [body.result.usage for _, _, body in self._attempts if body.result and body.result.usage]
+        return sum(spent, Usage()) if spent and (returned is None or returned in spent) else returned
 
     @property
     def _ran(self) -> bool:
@@ -94,16 +133,74 @@ class GuardedCall:
 
     async def _attempt(self, request: ToolRequest) -> ToolResult:
         """What the innermost `call_next` is. A wrapper may call it several times, even at once."""
+        if self._waiting:
+            return self._waiting
         try:
             tool = self._catalog.find(request.name, self._allowed)
             self._name = request.name
             arguments = parse(request.arguments)
-            text = to_json(arguments)
-            body = Body(tool.signature.bound(tool.schema.keywords(arguments, text), ToolContext(self._id, self._run)))
+            text, body = self._prepare(tool, arguments)
         except Exception as error:
             return failure(error, "Checking the arguments")
         if self._resumed and not tool.spec.idempotent:  # whatever the caller thought, since a hook may rename a call
             return ToolResult("The tool was started before a crash: outcome unknown.", True, "outcome_unknown")
+        self._check_live()
+        try:
+            granted = await self._consent.seek(tool, arguments)
+        except Exception as error:
+            self._log_failure = ParError.wrap(error, "Asking for approval")
+            raise self._log_failure from self._log_failure.__cause__
+        if isinstance(granted, ToolResult):
+            result = granted
+        elif granted is arguments or to_json(granted) == text:
+            result = await self._run_once(tool, arguments, text, body)
+        else:
+            result = await self._run_changed(tool, arguments, granted)
+        if result.waiting_for and (result is granted or tool.spec.idempotent):
+            self._waiting = result
+        return result
+
+    def _prepare(self, tool: Tool, arguments: dict[str, Any]) -> tuple[bytes, Body]:
+        text, loop, thread = to_json(arguments), asyncio.get_running_loop(), threading.get_ident()
+
+        def on_progress(message: str, fraction: float | None) -> None:
+            fraction = None if fraction is None or math.isnan(fraction) else min(max(float(fraction), 0.0), 1.0)
+            event = ToolProgress(self._id, tool.spec.name, as_result(message).content, fraction)
+            if threading.get_ident() == thread:
+                self._show(event)
+            else:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(self._show, event)
+
+        context: ToolContext[Any] = ToolContext(self._id, self._run, on_progress)
+        return text, Body(tool.signature.bound(tool.schema.keywords(arguments, text), context))
+
+    def _show(self, event: ToolProgress) -> None:
+        if self._over:  # a thread may outlive its timeout
+            return
+        self._run.emit(event)
+        if self._ctx.events.wants(ToolProgressed):
+            fields = {"name": event.name, "message": event.message, "fraction": event.fraction}
+            self._ctx.events.publish(ToolProgressed.of(self._run, call_id=self._id, **fields))
+
+    async def _run_changed(self, tool: Tool, asked: dict[str, Any], approved: dict[str, Any]) -> ToolResult:
+        """The note about it passes through the hooks, which may have to mask what the decider wrote."""
+        note = f"[Approved with changed arguments: {to_json(approved).decode()}]"
+        try:
+            text, body = self._prepare(tool, approved := parse(approved))
+        except Exception as error:
+            result = failure(error, "Checking the arguments")
+        else:
+            result = await self._run_once(tool, approved, text, body)
+        if approved == asked or result.waiting_for:
+            return result
+        if tool.spec.output_schema and not result.is_error:  # hooks parse such a result, so names alone follow them
+            names = [name for name in asked | approved if asked.get(name, ...) != approved.get(name, ...)]
+            self._late_note = f"[Approved with changed arguments: {', '.join(names)}]"
+            return result
+        return replace(result, content=f"{note}\n{result.content}")
+
+    async def _run_once(self, tool: Tool, arguments: dict[str, Any], text: bytes, body: Body) -> ToolResult:
         for earlier, given, first in () if tool.spec.idempotent else self._attempts:
             if earlier is tool:
                 refusal = ToolResult("The tool was started once already, and is not run again.", True, "already_run")
@@ -139,6 +236,9 @@ class GuardedCall:
                 await self._ctx.sessions.flush(self._session)
             except Exception as error:
                 self._log_failure = ParError.wrap(error, "Logging a tool call")
+        self._check_live()
+
+    def _check_live(self) -> None:
         if self._log_failure:
             raise self._log_failure
         if self._over:
@@ -154,7 +254,7 @@ class GuardedCall:
             if error.code != "event_too_large":
                 raise
             size = f"The result, of {len(result.content):,} characters, is too large to keep."
-            result = ToolResult(f"{self._fate} {size} Ask for less at a time.", True, "result_too_large")
+            result = ToolResult(f"{self._fate} {size} Ask for less at a time.", True, "result_too_large", result.usage)
             self._append(result, seconds)
         name = as_result(self._name).content
         run.emit(ToolFinished(self._id, name, result.content, result.is_error))
@@ -167,12 +267,14 @@ class GuardedCall:
 
     def _append(self, result: ToolResult, seconds: float) -> None:
         if session := self._session:
-            data = {
+            data: dict[str, Any] = {
                 "call_id": self._id,
                 "content": result.content,
                 "is_error": result.is_error,
                 "code": result.code,
                 "ms": round(seconds * 1000),
             }
+            if result.usage:
+                data["usage"] = {name: count for name, count in asdict(result.usage).items() if count}
             asked = any(call.id == self._id for call in session.surface.pending)
             session.append("tool/result", data, "append" if asked else None)

@@ -6,12 +6,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from par_host import ParError, ToolSpec
+from par_host import ApprovalPolicy, ParError, ToolSpec
 from par_providers.tools.schemas import DerivedSchema, GivenSchema, result_schema
 from par_providers.tools.signature import Signature
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_SETTINGS = ("name", "description", "parameters", "output_schema", "idempotent", "timeout", "max_concurrency")
+_SETTINGS = (
+    "name",
+    "description",
+    "parameters",
+    "output_schema",
+    "idempotent",
+    "timeout",
+    "max_concurrency",
+    "approval",
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -21,6 +30,7 @@ class Tool:
     schema: DerivedSchema | GivenSchema
     timeout: float | None
     max_concurrency: int | None
+    approval: bool | ApprovalPolicy | Callable[..., object]
 
 
 def define(
@@ -34,6 +44,7 @@ def define(
     idempotent: bool = False,
     timeout: float | None = None,
     max_concurrency: int | None = None,
+    approval: bool | ApprovalPolicy | Callable[..., object] = False,
     **unknown: object,
 ) -> Tool:
     if unknown:
@@ -55,6 +66,9 @@ def define(
         raise _invalid(f"The tool {name!r} has timeout={timeout!r}.", "Give seconds above 0, or math.inf for no limit.")
     if max_concurrency is not None and (type(max_concurrency) is not int or max_concurrency < 1):
         raise _invalid(f"The tool {name!r} has max_concurrency={max_concurrency!r}.", "Give a whole number above 0.")
+    if not isinstance(approval, bool | ApprovalPolicy) and not callable(approval):
+        remedy = "Give True, an ApprovalPolicy, or a function of the call."
+        raise _invalid(f"The tool {name!r} has approval={repr(approval)[:80]}.", remedy)
 
     summary, notes = signature.documentation()
     try:
@@ -71,7 +85,7 @@ def define(
         remedy = "Pass a type that JSON can carry, or a valid JSON Schema with every $ref pointing inside it."
         raise _invalid(f"The tool {name!r} has no usable output_schema: {_cause(error)}.", remedy) from error
     spec = ToolSpec(name, summary if description is None else description, schema.json, idempotent, output)
-    return Tool(spec, signature, schema, timeout, max_concurrency)
+    return Tool(spec, signature, schema, timeout, max_concurrency, approval)
 
 
 def _cause(error: Exception) -> str:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import astuple, replace
 from enum import Enum
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from par_host import ParError, ToolResult
+from par_host import Approval, ParError, ToolResult, Usage
 
 MAX_DEPTH = 64
 
@@ -52,6 +53,9 @@ def as_result(value: object) -> ToolResult:
     """Its content is text that UTF-8 can carry, and it has a code if it is an error."""
     if not isinstance(value, ToolResult):
         return ToolResult(_text(value))
+    if (value.usage is not None or value.waiting_for != ()) and not _well_formed(value):
+        text = "The result's usage is not a Usage of whole numbers, or its waiting_for not a list of approvals."
+        return ToolResult(text, True, "tool_failed")
     content = _text(value.content)
     code = value.code or ("tool_failed" if value.is_error else None)
     if (
@@ -61,7 +65,17 @@ def as_result(value: object) -> ToolResult:
         and type(value.is_error) is bool
     ):
         return value
-    return ToolResult(content, bool(value.is_error), code and str(code))
+    return replace(value, content=content, is_error=bool(value.is_error), code=code and str(code))
+
+
+def _well_formed(result: ToolResult) -> bool:
+    usage, waiting = result.usage or Usage(), result.waiting_for or ()
+    return (
+        isinstance(usage, Usage)
+        and all(type(count) is int and 0 <= count < 2**53 for count in astuple(usage))
+        and isinstance(waiting, list | tuple)
+        and all(isinstance(approval, Approval) for approval in waiting)
+    )
 
 
 def failure(error: BaseException, culprit: str = "The tool") -> ToolResult:

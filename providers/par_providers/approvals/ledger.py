@@ -1,0 +1,88 @@
+"""Approvals in their sessions: read by anyone, and changed only under the lease."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from par_host import AnyScope, Context, ListSessions, LogicalSession, ParError, SessionHeader
+from par_providers.approvals.record import Record, fold
+
+KIND = "approval"
+logger = logging.getLogger("par_host.approvals")
+_SESSION_STATUS = {"pending": "waiting", "withdrawn": "cancelled"}
+
+
+class Ledger:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+
+    async def find(self, id: str, scope: AnyScope) -> Record | None:
+        try:
+            header = (await self._ctx.sessions.tip(id, scope=scope)).header
+            if header.kind != KIND or header.inherited is not None:
+                return None
+            record = fold(header, await self._ctx.sessions.read(id, scope=scope))
+            if live := self._ctx.sessions.get(id, scope=scope):  # nobody may act on a decision that is not yet durable
+                await self._ctx.sessions.flush(live)
+            return record
+        except ParError as error:
+            if error.code != "session_not_found":
+                raise
+            return None
+
+    async def get(self, id: str, scope: AnyScope) -> Record:
+        if record := await self.find(id, scope):
+            return record
+        raise _not_found(id)
+
+    async def create(self, id: str, parent: SessionHeader, data: dict[str, Any]) -> bool:
+        """False if it is there already."""
+        async with self._ctx.sessions.exclusive(id, create=True, kind=KIND, parent=parent) as session:
+            if new := session.seq == 0:
+                session.append("approval/requested", data, status="waiting", wake_at=data["expires_at"])
+        return new
+
+    @asynccontextmanager
+    async def held(self, seen: Record) -> AsyncIterator[tuple[LogicalSession, Record]]:
+        """The approval as it stands under the lease. What the block appends is durable once it is left."""
+        id, scope = seen.logged.id, seen.logged.scope
+        try:
+            async with self._ctx.sessions.exclusive(id, scope=scope) as session:
+                if not (record := fold(session.header, await session.snapshot_events())):
+                    raise _not_found(id)
+                yield session, record
+        except ParError as error:
+            if error.code == "session_not_found":
+                raise _not_found(id) from None
+            raise
+
+    async def each(self, scope: AnyScope, *, waiting: bool) -> AsyncIterator[Record]:
+        """A damaged one hides no other."""
+        if self._ctx.session_query is None:
+            message = "Approvals cannot be listed without the session_query service."
+            raise ParError(message, category="unsupported", remedy="Enable [services.session_query].")
+        request = ListSessions(scope=scope, kind=KIND, status="waiting" if waiting else None, limit=1000)
+        while True:
+            page = await self._ctx.session_query.query(request)
+            for info in page.items:
+                try:
+                    if record := await self.find(info.id, scope):
+                        yield record
+                except ParError as error:
+                    if error.code not in ("session_corrupt", "unsupported_format"):
+                        raise
+                    logger.warning("An approval is left out of the list: %s", error)
+            if page.cursor is None:
+                return
+            request = replace(request, cursor=page.cursor)
+
+
+def write(session: LogicalSession, record: Record, type: str, data: dict[str, Any], wake_at: int | None = None) -> None:
+    record.apply(type, data)
+    session.append(type, data, status=_SESSION_STATUS.get(record.logged.status, "completed"), wake_at=wake_at)
+
+
+def _not_found(id: str) -> ParError:
+    return ParError(f"There is no approval {id!r}.", code="approval_not_found", remedy="Check the id and the scope.")

@@ -1,0 +1,87 @@
+"""Whether one call may run, and with which arguments, as far as people have a say."""
+
+import inspect
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+
+from par_host import Approval, ApprovalPolicy, ApprovalService, ParError, RunContext, ToolRequest, ToolResult
+from par_providers.tools.tool import Tool
+from par_providers.tools.values import as_result, failure, parse
+
+_REFUSALS = ("approval_required", "approval_mismatch", "event_too_large")
+
+
+class Consent:
+    def __init__(self, approvals: ApprovalService | None, run: RunContext, call_id: str) -> None:
+        self._approvals, self._run, self._id = approvals, run, call_id
+        self._asked = False
+        self.open = run.resumed
+        """Whether the call may have an approval that is pending."""
+        self.refusal: ToolResult | None = None
+        """Once there is one, it answers every further attempt."""
+
+    async def seek(self, tool: Tool, arguments: dict[str, Any]) -> dict[str, Any] | ToolResult:
+        """The arguments to run with, or the result in place of a run. Raises if the approval cannot be stored."""
+        if self.refusal:
+            return self.refusal
+        try:
+            policy = await self._policy(tool, arguments)
+        except Exception as error:
+            cause = failure(error, "The approval function").content.rstrip(".")
+            return ToolResult(f"{cause}. The tool was not started.", True, "approval_failed")
+        if self._approvals is None:
+            text = "The tool needs approval, and the approvals service is disabled. It was not started."
+            return ToolResult(text, True, "approval_required") if policy else arguments
+        if self._asked:  # other arguments are no way round the answer
+            policy = policy or ApprovalPolicy()
+        was_open, self.open = self.open, True
+        try:
+            approval = await self._approvals.review(ToolRequest(self._id, tool.spec.name, arguments, self._run), policy)
+        except ParError as error:
+            if error.code not in _REFUSALS:
+                raise
+            self.open = was_open and error.code != "approval_mismatch"
+            return failure(error)
+        self.open = approval is not None and approval.status == "pending"
+        if approval is None:
+            return arguments
+        self._asked = True
+        if approval.status == "approved":
+            return dict(approval.arguments)
+        if approval.status == "pending":
+            return ToolResult("The call waits for approval.", waiting_for=(approval,))
+        self.refusal = _refusal(approval)
+        return self.refusal
+
+    async def withdraw(self) -> None:
+        """The call has ended, so nobody should be left deciding on it. A failure must not cost the call its result."""
+        if self._approvals and (session := self._run.session):
+            with suppress(ParError):
+                await self._approvals.withdraw(self._id, scope=session.header.scope)
+
+    async def _policy(self, tool: Tool, arguments: dict[str, Any]) -> ApprovalPolicy | None:
+        answer: object = tool.approval
+        if callable(answer):
+            # What the tool would receive: 500 for "500", and a default for what was left out.
+            defaults = {name: p.default for name, p in tool.signature.parameters.items() if p.default is not p.empty}
+            checked = defaults | tool.schema.keywords(parse(arguments), to_json(arguments))
+            answer = answer(ToolRequest(self._id, tool.spec.name, checked, self._run))
+            answer = await answer if inspect.isawaitable(answer) else answer
+        if isinstance(answer, bool):
+            return ApprovalPolicy() if answer else None
+        if isinstance(answer, ApprovalPolicy):
+            return answer
+        raise ParError(f"The approval function returned {type(answer).__name__}, not a bool or an ApprovalPolicy.")
+
+
+def _refusal(approval: Approval) -> ToolResult:
+    if approval.status == "rejected":
+        reason = f" Reason: {approval.reason}" if approval.reason else ""
+        text = f"The call was rejected, and the tool was not started.{reason}"
+    elif approval.status == "expired":
+        text = "Nobody decided on the call before its approval expired. The tool was not started."
+    else:
+        text = "The request for approval was withdrawn. The tool was not started."
+    return as_result(ToolResult(text, True, f"approval_{approval.status}"))
