@@ -83,6 +83,7 @@ class _Catalogue:
                     "type": ["array", "string"],
                     "items": {"type": "string"},
                 },
+                "worker": {"description": "Continue work that this host did not start.", "type": ["boolean", "string"]},
                 "services": _tables("The implementation of each service.", services, self._mount(_SERVICES)),
                 "providers": self._section("par_host.providers", 'Model providers: the prefix in "<name>/<model>".'),
                 "plugins": self._section("par_host.plugins", "Features, each a running plugin."),
