@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import json
-import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import fields
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 MAX_REPLY_BYTES = 2**20
 PAUSES = (0.2, 0.8)
 """Seconds before each retry."""
-logger = logging.getLogger("par_host.approvals")
 
 
 class Config(BaseModel):
@@ -53,17 +51,14 @@ class _Undelivered(ParError):
 
 
 class Webhook:
-    def __init__(self, config: Config, approvals: ApprovalService, name: str) -> None:
-        self._config, self._approvals, self._name = config, approvals, name
+    def __init__(self, config: Config, approvals: ApprovalService) -> None:
+        self._config, self._approvals = config, approvals
         self._client: httpx.AsyncClient | None = None
 
     async def tell(self, approval: Approval) -> None:
         body = json.dumps({field.name: getattr(approval, field.name) for field in fields(approval)}, default=dict)
-        try:
-            if decision := _decision(await self._deliver(body.encode())):
-                await self._approvals.decide(approval.id, scope=approval.scope, **dict(decision))
-        except ParError as error:
-            logger.warning("[plugins.%s] did not decide %s. %s", self._name, approval.id, error)
+        if decision := _decision(await self._deliver(body.encode())):
+            await self._approvals.decide(approval.id, scope=approval.scope, **dict(decision))
 
     async def close(self) -> None:
         if self._client:
@@ -82,7 +77,7 @@ class Webhook:
                     await asyncio.sleep(pause)
                 return await self._post(client, body)
         except TimeoutError:
-            raise _Undelivered(f"No reply came within {self._config.timeout:g} seconds.") from None
+            raise _Undelivered(f"The webhook did not reply within {self._config.timeout:g} seconds.") from None
 
     def _connect(self) -> "httpx.AsyncClient":
         import httpx
@@ -107,14 +102,16 @@ class Webhook:
             async with client.stream("POST", self._config.url, content=body, headers=headers) as response:
                 status = response.status_code
                 if not response.is_success:
-                    raise _Undelivered(f"The reply was HTTP {status}.", retryable=status in (408, 429) or status >= 500)
+                    raise _Undelivered(
+                        f"The webhook gave HTTP {status}.", retryable=status in (408, 429) or status >= 500
+                    )
                 if status == 200:
                     async for chunk in response.aiter_raw():
                         reply += chunk
                         if len(reply) > MAX_REPLY_BYTES:
-                            raise _Undelivered("The reply is over the limit of 1 MB.")
+                            raise _Undelivered("The webhook's reply is over the limit of 1 MB.")
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            raise _Undelivered(f"The request failed ({type(error).__name__}).", retryable=True) from None
+            raise _Undelivered(f"The webhook cannot be reached ({type(error).__name__}).", retryable=True) from None
         return bytes(reply)
 
 
@@ -125,13 +122,12 @@ def _decision(reply: bytes) -> Decision | None:
         return Decision.model_validate_json(reply)
     except ValidationError:
         remedy = "Reply 202, or 200 with `approve` (true or false), `by`, and at most `roles`, `reason`, `arguments`."
-        raise _Undelivered("The reply is no decision.", remedy=remedy) from None
+        raise _Undelivered("The webhook's reply is no decision.", remedy=remedy) from None
 
 
 @plugin(requires=["approvals"])
 async def approval_webhook(ctx: Context, config: Config) -> AsyncIterator[None]:
-    webhook = Webhook(config, ctx.approvals, ctx.name)
-    undo = ctx.approvals.add_handler(webhook.tell)
+    webhook = Webhook(config, ctx.approvals)
+    ctx.approvals.add_handler(webhook.tell)
     yield
-    undo()
     await webhook.close()

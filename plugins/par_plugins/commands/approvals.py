@@ -8,8 +8,8 @@ from argparse import ArgumentParser
 from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
 
-from par_host import ALL_SCOPES, Approval, Host, Invocation, printable
-from par_plugins.support.approvals import add_role_option, command, describe, os_user, parse_arguments
+from par_host import ALL_SCOPES, Host, Invocation, printable
+from par_plugins.support.approvals import add_role_option, command, describe, os_user, parse_arguments, status
 from par_plugins.support.maintenance import whole_host
 from par_plugins.support.terminal import note
 
@@ -55,7 +55,7 @@ async def _list(invocation: Invocation, host: Host) -> None:
         invocation.print_json(list(found))
         return
     for approval in found:
-        facts = {"session": approval.session_id, "scope": approval.scope, "status": _status(approval)}
+        facts = {"session": approval.session_id, "scope": approval.scope, "status": status(approval)}
         lines = (f"  {name}: {' '.join(printable(fact).split())}" for name, fact in facts.items())
         print(describe(approval), *lines, sep="\n", file=invocation.stdout)
     if not found:
@@ -77,9 +77,9 @@ async def _decide(invocation: Invocation, host: Host) -> None:
     )
     repeated = before.status != "pending"
     if repeated:
-        note(f"{approval.id} was already {_status(approval)}. Nothing changed.")
+        note(f"{approval.id} was already {status(approval)}. Nothing changed.")
     else:
-        note(f"{approval.id} ({approval.tool}) is {_status(approval)}.")
+        note(f"{approval.id} ({approval.tool}) is {status(approval)}.")
     if args.resume and not repeated:
         note("A worker will continue the turn.")
     else:
@@ -93,12 +93,6 @@ async def _escalate(invocation: Invocation, host: Host) -> None:
     approval = await host.approvals.escalate(
         args.id, to=args.to, by=args.by, roles=args.roles, reason=args.reason, scope=args.scope
     )
-    note(f"{approval.id} ({approval.tool}) is escalated to {' or '.join(args.to)}, and is {_status(approval)}.")
+    note(f"{approval.id} ({approval.tool}) is escalated to {' or '.join(args.to)}, and is {status(approval)}.")
     if args.json:
         invocation.print_json(approval)
-
-
-def _status(approval: Approval) -> str:
-    if approval.status not in ("approved", "rejected"):
-        return approval.status
-    return f"{approval.status} by {approval.by}{f' ({approval.reason})' if approval.reason else ''}"

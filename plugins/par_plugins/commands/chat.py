@@ -97,7 +97,7 @@ class _Chat:
 
     async def _attempt(self, turn: Callable[[TurnView], Awaitable[RunResult[Any]]]) -> bool:
         view = TurnView(self._invocation.stdout)
-        self._asker.quiet = view.held
+        self._asker.begin(view.held)
         try:
             result = await turn(view)
         except ParError as error:

@@ -30,7 +30,7 @@ async def run(invocation: Invocation) -> int:
             agent = choose_agent(host, args.agent)
             if person_present() and not args.json:
                 asker = Asker(host, args.roles, standard_input.Lines())
-                asker.quiet = view.held
+                asker.begin(view.held)
                 asker.listen()
             async with host.agents.stream(agent, prompt, session_id=args.session, scope=ALL_SCOPES) as turn:
                 note(f"[session] {turn.session_id}")

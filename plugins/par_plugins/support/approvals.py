@@ -7,13 +7,16 @@ import shlex
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from par_host import Approval, Host, Invocation, ParError, RunResult, printable
 from par_plugins.support import standard_input
 from par_plugins.support.terminal import note
+
+_LOOK_AGAIN = 0.5
+"""Seconds between looks at an approval whose question is open, since others may decide it."""
 
 
 def add_role_option(parser: ArgumentParser) -> None:
@@ -51,6 +54,12 @@ def describe(approval: Approval) -> str:
     return "\n".join(map(_visible, lines))
 
 
+def status(approval: Approval) -> str:
+    if approval.status not in ("approved", "rejected"):
+        return approval.status
+    return f"{approval.status} by {approval.by}{f' ({approval.reason})' if approval.reason else ''}"
+
+
 def _visible(line: str) -> str:
     """Stricter than `printable`: line breaks and characters of no width are spelled out too, as JSON does."""
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in line)
@@ -84,8 +93,12 @@ class Asker:
     def __init__(self, host: Host, roles: Sequence[str], lines: standard_input.Lines) -> None:
         self._host, self._roles, self._lines = host, roles, lines
         self._one_at_a_time = asyncio.Lock()
-        self.quiet: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Keeps other output off the screen during a question."""
+        self._quiet: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._asked: set[str] = set()
+
+    def begin(self, quiet: Callable[[], AbstractContextManager[None]]) -> None:
+        """A new run, in which each approval is offered once. `quiet` keeps its output away from a question."""
+        self._quiet, self._asked = quiet, set()
 
     def listen(self) -> None:
         if any(mount.provides == "approvals" for mount in self._host.mounts):
@@ -94,9 +107,10 @@ class Asker:
     async def ask(self, approval: Approval) -> None:
         async with self._one_at_a_time:
             approval = await self._host.approvals.get(approval.id, scope=approval.scope)
-            if approval.status != "pending":  # decided elsewhere, while it stood in line
+            if approval.status != "pending" or approval.id in self._asked:
                 return
-            with self.quiet():
+            self._asked.add(approval.id)
+            with self._quiet():
                 note(describe(approval))
                 if approval.roles and not set(approval.roles) & set(self._roles):
                     note("It is left for someone with that role. If you have it, pass --role.")
@@ -117,15 +131,15 @@ class Asker:
     async def _decide(self, approval: Approval) -> None:
         changed = None
         while True:
-            match (await self._answer("[a]pprove, [r]eject, [e]dit arguments or [l]ater? ")).lower():
+            match (await self._answer(approval, "[a]pprove, [r]eject, [e]dit arguments or [l]ater? ")).lower():
                 case "a" | "approve" | "y" | "yes":
                     decision: dict[str, Any] = {"approve": True, "arguments": changed}
                     break
                 case "r" | "reject" | "n" | "no":
-                    decision = {"approve": False, "reason": await self._answer("Reason, for the model: ")}
+                    decision = {"approve": False, "reason": await self._answer(approval, "Reason, for the model: ")}
                     break
                 case "e" | "edit":
-                    changed = await self._edit(changed)
+                    changed = await self._edit(approval, changed)
                     shown = dict(approval.arguments) if changed is None else changed
                     note(_visible(f"  arguments: {json.dumps(shown, ensure_ascii=False)}"))
                 case "l" | "later":
@@ -134,17 +148,24 @@ class Asker:
             approval.id, by=os_user(), roles=self._roles, scope=approval.scope, **decision
         )
 
-    async def _edit(self, before: dict[str, Any] | None) -> dict[str, Any] | None:
-        while text := await self._answer("All arguments, as JSON on one line (empty keeps them): "):
+    async def _edit(self, approval: Approval, before: dict[str, Any] | None) -> dict[str, Any] | None:
+        while text := await self._answer(approval, "All arguments, as JSON on one line (empty keeps them): "):
             try:
                 return parse_arguments(text)
             except ParError as error:
                 note(str(error))
         return before
 
-    async def _answer(self, question: str) -> str:
+    async def _answer(self, approval: Approval, question: str) -> str:
         await self._lines.discard_typed()
         print(printable(question), end="", file=sys.stderr, flush=True)
-        if (line := await self._lines.next()) is None:
-            raise EOFError
-        return line.strip()
+        while approval.status == "pending":
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_AGAIN):
+                    line = await self._lines.next()
+                if line is None:
+                    raise EOFError
+                return line.strip()
+            approval = await self._host.approvals.get(approval.id, scope=approval.scope)
+        note("")
+        raise ParError(f"Meanwhile it was {status(approval)}.")

@@ -50,8 +50,10 @@ class Lines:
     async def discard_typed(self) -> None:
         """Drop all that a terminal has taken so far, so that it cannot answer a question not yet seen."""
         with suppress(TimeoutError):
-            while await asyncio.wait_for(self._chunk(), _PAUSE):
-                pass
+            while True:
+                async with asyncio.timeout(_PAUSE):
+                    if not await self._chunk():
+                        break
         self._pending = b""
         with suppress(ImportError):  # only the terminal's driver can drop a line that is half typed
             import termios
