@@ -21,15 +21,17 @@ BUILT_IN = sorted(
     for found in installed_plugins()
     if found.distribution == "par-host" and found.group != "par_host.commands" and found.name != "postgres"
 )
+REQUIRED = {"approval_webhook": {"url": "http://127.0.0.1:9/never-called", "secret": "s"}}
 IN_MEMORY = {"services": {"session_storage": {"use": "memory"}}}
 
 
+@pytest.mark.real
 class TestBuiltIns(testing.PluginContract):
     @pytest.fixture(params=BUILT_IN, ids=":".join)
     def mount(self, request):
         group, name = request.param
         self.table = group if group.startswith("services.") else f"{group}.{name}"
-        return {"use": name}
+        return {"use": name, **REQUIRED.get(name, {})}
 
     @pytest.fixture
     def composition(self, mount):

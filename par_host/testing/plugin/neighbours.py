@@ -87,7 +87,7 @@ class Probe:
     """A model that calls one tool and then answers, and a projection that counts."""
 
     async def complete(self, request: ModelRequest) -> ModelResponse:
-        called = any(message.role == "tool" for message in request.messages)
+        called = any(message.role == "assistant" for message in request.messages)  # a plugin may rewrite results
         return await ScriptedModel("It is done." if called else ToolCall(PROBE, '{"text": "Hello"}')).complete(request)
 
     def initial(self, header: object) -> int:
@@ -114,7 +114,7 @@ def probe(ctx: Context) -> None:
     if ctx.get("providers") is not None:
         ctx.providers.register(PROBE, Probe())
     if ctx.get("agents") is not None:
-        ctx.agents.register(Agent.model_validate({"name": PROBE, "model": f"{PROBE}/model", "tools": [PROBE]}))
+        ctx.agents.register(Agent(name=PROBE, model=f"{PROBE}/model", tools=[PROBE]))
     if ctx.get("events") is not None:
         ctx.events.subscribe(ProbeEvent, lambda event: None)
     if ctx.get("sessions") is not None:
