@@ -95,7 +95,7 @@ def test_nested_help_and_version(nested):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("", "Name a command: acme, chat"),
+        ("", "Name a command: acme, approvals, chat"),
         ("rnu", "Did you mean 'run'?"),
         ("run --agnet a", "See `par run --help`"),
         ("acme shwo", "invalid choice"),
