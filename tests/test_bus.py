@@ -6,7 +6,20 @@ from itertools import pairwise
 
 import pytest
 
-from par_host import Event, Host, Message, ModelResponse, ParError, TurnEnded, Usage, deprecated, plugin
+from par_host import (
+    ApprovalPolicy,
+    Event,
+    Host,
+    Message,
+    ModelResponse,
+    ParError,
+    RunContext,
+    ToolContext,
+    TurnEnded,
+    Usage,
+    deprecated,
+    plugin,
+)
 from par_host.testing import ScriptedModel
 from support.bare import bare
 
@@ -236,6 +249,41 @@ async def tool_calls(watch):
         watch(host).tools.register(ping)
         await host.tools.call("ping")
         await host.tools.call("absent")
+
+
+@emits("session/compacted")
+async def a_compaction(watch):
+    options = {"compaction": {"strategy": "sliding_window", "window": 1}}
+    async with agent_host("one", "two", compaction="compaction") as host:
+        await host.agents.invoke("a", "Go", session_id="s")
+        await watch(host).agents.invoke("a", "Go", session_id="s", options=options)
+
+
+@emits("tool/progressed")
+async def a_tools_progress(watch):
+    def work(tool: ToolContext) -> None:
+        tool.progress("Half", 0.5)
+
+    async with agent_host() as host:
+        watch(host).tools.register(work)
+        await host.tools.call("work")
+
+
+@emits("approval/requested", "approval/escalated", "approval/decided")
+async def an_approval(watch):
+    async with agent_host() as host:
+        watch(host).tools.register(lambda: None, name="pay", approval=True)
+        [asked] = (await host.tools.call("pay", run=RunContext(await host.sessions.create()))).waiting_for
+        await host.approvals.escalate(asked.id, to=["owner"], by="ana")
+        await host.approvals.decide(asked.id, approve=True, by="bo", roles=["owner"])
+
+
+@emits("approval/expired")
+async def an_approval_that_nobody_decides(watch):
+    async with agent_host() as host:
+        watch(host).tools.register(lambda: None, name="pay", approval=ApprovalPolicy(expires_in=0.01))
+        host.approvals.add_handler(lambda approval: asyncio.sleep(0.02))
+        await host.tools.call("pay", run=RunContext(await host.sessions.create()))
 
 
 @emits("session/deleted")

@@ -7,6 +7,7 @@ from par_host.testing.scripted import ScriptedModel
 
 if TYPE_CHECKING:
     from par_host.testing.agents import AgentsContract as AgentsContract
+    from par_host.testing.approvals import ApprovalsContract as ApprovalsContract
     from par_host.testing.events import EventsContract as EventsContract
     from par_host.testing.model_provider import ModelProviderContract as ModelProviderContract
     from par_host.testing.model_provider import WantedReply as WantedReply
@@ -23,6 +24,7 @@ __all__ = ["ScriptedModel"]
 # Imported on first use, and left out of `__all__`, since they need pytest.
 _SUITES = {
     "AgentsContract": "agents",
+    "ApprovalsContract": "approvals",
     "EventsContract": "events",
     "ProvidersContract": "providers",
     "ToolsContract": "tools",
