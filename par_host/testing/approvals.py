@@ -97,8 +97,11 @@ class ApprovalsContract(ServiceContract):
 
     @promises(TOLD)
     async def test_a_handler_that_failed_is_told_again(self, rig: Rig) -> None:
+        def fail(approval: Approval) -> None:
+            raise ConnectionError("Nobody is there.")
+
         async with rig.host() as host:
-            host.approvals.add_handler(lambda approval: {}[approval.id])
+            host.approvals.add_handler(fail)
             same((await review(host)).status, "pending", "the status after a handler failed")
         async with rig.host() as host:
 
