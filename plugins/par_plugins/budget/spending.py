@@ -28,10 +28,11 @@ class Spent:
     history_tokens: int = 0
     """With `header_tokens`, an estimate of the next request."""
 
-    def add(self, usage: Usage, calls: int) -> None:
+    def add(self, usage: Usage, calls: int, model: str | None = None) -> None:
+        model = model or self.model
         for tally in self.turn, self.session:
             tally.calls += calls
-            tally.usage[self.model] = usage + tally.usage.get(self.model)
+            tally.usage[model] = usage + tally.usage.get(model)
 
 
 class Spending:
@@ -46,6 +47,10 @@ class Spending:
             spent.turn = Tally()
         elif event.type == "request/header":
             spent.header_tokens = _tokens_in(str(data))
+            spent.model = spent.model or data["model"]
+        elif event.type == "turn/usage":
+            if usage := _reported(data):
+                spent.add(usage, calls=0, model=data.get("model"))
         elif event.type == "assistant/message" and appended and (model := data.get("model")):
             spent.model = model
             if usage := _reported(data):

@@ -64,9 +64,10 @@ class Summary:
                     self.title = _shortened(text, FIRST_WORDS)
             case "assistant/message":
                 text = data["content"]
-                usage = {name: count for name, count in data.get("usage", {}).items() if name in Usage.__slots__}
-                self._count(event, {"steps": 1, "model_ms": data.get("ms", 0), **usage})
-            case "tool/result":
+                self._count(event, {"steps": 1, "model_ms": data.get("ms", 0), **_tokens(event)})
+            case "turn/usage":
+                self._count(event, _tokens(event))
+            case "tool/result":  # its usage is a sub-agent's, which counts in that one's own session
                 text = data["content"]
                 self._count(event, {"tool_calls": 1, "tool_ms": data.get("ms", 0)})
         return text
@@ -101,6 +102,10 @@ def stats_of(counts: dict[str, int]) -> SessionStats:
 
 def mark_of(event: SessionEvent) -> str:
     return hashlib.sha256(repr(event).encode()).hexdigest()[:16]
+
+
+def _tokens(event: SessionEvent) -> dict[str, int]:
+    return {name: count for name, count in event.data.get("usage", {}).items() if name in Usage.__slots__}
 
 
 def _shortened(text: str, length: int) -> str:
