@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from par_host import (
+    Agent,
     ApprovalPolicy,
     Event,
     Host,
@@ -284,6 +285,15 @@ async def an_approval_that_nobody_decides(watch):
         watch(host).tools.register(lambda: None, name="pay", approval=ApprovalPolicy(expires_in=0.01))
         host.approvals.add_handler(lambda approval: asyncio.sleep(0.02))
         await host.tools.call("pay", run=RunContext(await host.sessions.create()))
+
+
+@emits("agent/handed_off", "turn/continued", "agent/output_validated")
+async def a_handoff_to_a_long_typed_answer(watch):
+    cut = ModelResponse(Message("assistant", ("[1,",)), "length", Usage(1, 1))
+    async with agent_host(ScriptedModel.call("transfer_to_c"), cut, "2]") as host:
+        host.agents.register(Agent(name="b", model="mock/m", handoffs=["c"]))
+        host.agents.register(Agent(name="c", model="mock/m", output_type=list[int], max_continuations=1))
+        await watch(host).agents.invoke("b", "Go")
 
 
 @emits("session/deleted")

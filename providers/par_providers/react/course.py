@@ -76,14 +76,14 @@ class Course:
         settings = {name: value for name in SETTINGS if (value := getattr(agent, name)) is not None}
         tools = [] if self.is_last_step else list(turn.tools)
         step = Step(turn.run, session, session.turn.steps + 1, agent.model, turn.instructions, tools, settings)
-        if self._output and not self._continuations:  # the rest of a document does not fit its schema
+        if self._output and session.surface.messages[-1].text != _GO_ON:  # the rest of a document fits no schema
             step.output_schema = self._output.asked
         await self._ctx.hooks.call("prepare_step", step, options=turn.run.options)
         return step
 
     def runnable(self, calls: Sequence[ToolCall]) -> Sequence[ToolCall]:
         """None if the model would never see their results."""
-        if self._steps >= self.agent.max_iterations and self.agent.on_iteration_limit == "fail":
+        if self._out_of_steps():
             return ()
         targets = handoff.targets_of(self.agent) if self.agent.handoffs else ()
         return [call for call in calls if call.name not in targets]
@@ -118,16 +118,20 @@ class Course:
         try:
             output = self._output.parse(text) if self._output else None
         except Misfit as misfit:
-            self._corrections += 1
-            if self._corrections > self.agent.output_retries:
+            self._corrections += bool(self._steps)  # an earlier run's answer does not count, or no resume could help
+            if self._corrections > self.agent.output_retries or self._out_of_steps():
                 raise misfit.final(text) from None
             journal.note(session, "agents", misfit.correction)
             return None
         if self._output:
             self._ctx.events.publish(OutputValidated.of(self.turn.run, attempts=self._corrections + 1))
         finish = finish if finish in journal.CUT_SHORT else "iteration_limit" if self.is_last_step else "stop"
-        journal.end_turn(session, "completed", **({} if finish == "stop" else {"finish": finish}))
+        more: dict[str, Any] = {} if finish == "stop" else {"finish": finish}
+        journal.end_turn(session, "completed", **more)
         return self._result(text, "completed", finish=finish, output=output)
+
+    def _out_of_steps(self) -> bool:
+        return self._steps >= self.agent.max_iterations and self.agent.on_iteration_limit == "fail"
 
     def _may_continue(self) -> bool:
         allowed = self.call.generate or self._continuations < self.agent.max_continuations
@@ -137,7 +141,7 @@ class Course:
         """Log one follow-up, or all steering. New input gets a new allowance of steps."""
         while queue:
             journal.note_input(self._session, await self.prepare(self.agent, queue.popleft()))
-            self._steps, self._continuations, self.is_last_step = 0, 0, False
+            self._steps, self._continuations, self._corrections, self.is_last_step = 0, 0, 0, False
             if queue is self.call.follow_ups:
                 return
 

@@ -5,7 +5,6 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -44,9 +43,8 @@ class Output:
     def parse(self, text: str) -> Any:
         first = None
         for candidate in _candidates(text):
-            if self.asked is not self.schema:
-                with suppress(ValueError, LookupError, TypeError):
-                    candidate = json.dumps(from_json(candidate)["value"])
+            if self.asked is not self.schema and isinstance(value := from_json(candidate), dict) and "value" in value:
+                candidate = json.dumps(value["value"])
             try:
                 return self.validate(candidate)
             except Misfit as misfit:
@@ -103,11 +101,27 @@ def _of_schema(schema: str) -> Output:
 
 
 def _output(schema: dict[str, Any], validate: Callable[[str], Any]) -> Output:
+    if schema.keys() == {"$ref", "$defs"}:  # as pydantic describes a recursive model
+        root = schema["$defs"].get(schema["$ref"].removeprefix("#/$defs/"))
+        if isinstance(root, dict) and root.get("type") == "object":
+            schema = {**root, "$defs": schema["$defs"]}
     if schema.get("type") == "object":
         return Output(schema, schema, validate)
-    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    value = {key: item for key, item in schema.items() if key not in shared}
+    value = _moved(schema)
+    shared: dict[str, Any] = {key: value.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in value}
     return Output(schema, {"type": "object", "properties": {"value": value}, "required": ["value"], **shared}, validate)
+
+
+def _moved(part: Any) -> Any:
+    """A copy whose references to the root follow it into `value`. Definitions stay where they were."""
+    if isinstance(part, list):
+        return [_moved(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    copy = {key: _moved(item) for key, item in part.items()}
+    if isinstance(ref := copy.get("$ref"), str):
+        copy["$ref"] = re.sub(r"\A#(?=\Z|/(?!\$defs/|definitions/))", "#/properties/value", ref)
+    return copy
 
 
 def _misfit(errors: list[tuple[Any, str]]) -> Misfit:
@@ -117,11 +131,15 @@ def _misfit(errors: list[tuple[Any, str]]) -> Misfit:
 def _candidates(text: str) -> Iterator[str]:
     """The JSON in an answer: all of it, a code block, or the span from its first bracket to its last."""
     text = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
-    blocks = [re.sub(r"\A\w*\n", "", block) for block in text.split("```")[1::2][:10]]
+    blocks = [re.sub(r"\A\w* *\r?\n", "", block) for block in text.split("```")[1::2][:10]]
     spans = [text[text.find(start) : text.rfind(end) + 1] for start, end in ("{}", "[]")]
-    for candidate in dict.fromkeys([text, *reversed(blocks), *sorted(spans, key=len, reverse=True)]):
+    found: list[str] = []
+    for candidate in [text, *reversed(blocks), *sorted(spans, key=len, reverse=True)]:
+        if any(candidate in whole for whole in found):  # a part of a wrong answer is no answer
+            continue
         try:
             from_json(candidate, allow_inf_nan=False)
         except (ValueError, TypeError):
             continue
+        found.append(candidate)
         yield candidate

@@ -34,6 +34,8 @@ def fill(agent: Agent, given: Mapping[str, Any], tools: Sequence[ToolSpec]) -> s
             )
             raise ParError.unknown("variable", name, values, remedy)
         value = values[name]
-        return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+        if isinstance(value, dict | list | tuple):  # as it will read when it comes back from the log
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return str(value)
 
     return _VARIABLE.sub(value_of, agent.instructions)
