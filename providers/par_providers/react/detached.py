@@ -10,7 +10,24 @@ from typing import Any
 from par_host import AnyScope, Input, ParError, RunEvent, RunResult, SessionEvent, SessionTip
 from par_providers.react import record
 from par_providers.react.runs import outcome
-from par_providers.react.shared import Call, Shared
+from par_providers.react.shared import Call, Shared, run_ended
+
+
+def is_over(tip: SessionTip) -> bool:
+    """Nothing more will be logged unless someone acts."""
+    return tip.status != "running" and tip.wake_at is None
+
+
+async def running_turn(shared: Shared, call: Call, digest: str) -> int | None:
+    """The start of the session's running turn, if it serves this request and has its input."""
+    read = partial(shared.ctx.sessions.read, call.session_id, scope=call.scope)
+    with suppress(ParError):  # the call itself will meet the same fault
+        tip = await shared.ctx.sessions.tip(call.session_id, scope=call.scope)
+        if tip.status == "running" and (start := await record.latest_start(read, tip.seq)) is not None:
+            turn = await record.read(read, start, tip.seq)
+            if turn.has_input and turn.start.get("digest") == digest:
+                return start
+    return None
 
 
 class Detached:
@@ -18,6 +35,9 @@ class Detached:
         self.session_id, self.cursor = session_id, start
         self._shared, self._scope, self._start, self._call = shared, scope, start, call
         self._read = partial(shared.ctx.sessions.read, session_id, scope=scope)
+        self._last_here = call or self._running_here()
+        self.over = False
+        """The log showed the turn ended or waiting, at the last look."""
 
     async def result(self) -> RunResult[Any]:
         if self._call:
@@ -67,7 +87,7 @@ class Detached:
                             return
                         self.cursor = event.seq + 1
                         yield event
-                if tip.status != "running" and tip.wake_at is None:
+                if is_over(tip):
                     return
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._shared.poll_interval):
@@ -78,17 +98,21 @@ class Detached:
                 call.task.remove_done_callback(wake)
 
     async def _tip(self) -> SessionTip:
-        return await self._shared.ctx.sessions.tip(self.session_id, scope=self._scope)
+        tip = await self._shared.ctx.sessions.tip(self.session_id, scope=self._scope)
+        self.over = is_over(tip)
+        return tip
 
     def _running_here(self) -> Call | None:
         call = self._shared.holders.get(self.session_id)
         return call if call and call.turn_start == self._start else None
 
     def _local(self) -> Call:
-        if call := self._running_here() or self._call:
+        if call := self._running_here() or self._last_here:
             return call
+        if self.over:
+            raise run_ended()
         raise ParError(
-            "This run has ended, or is running in another process.",
+            "This run is not running in this process.",
             category="unsupported",
             remedy="Steer it where it runs, or send the input as a new turn.",
         )

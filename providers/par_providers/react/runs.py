@@ -79,7 +79,7 @@ class Runs:
             await asyncio.wait([call.task for call in self._calls], timeout=left)
         while self._calls:
             for call in self._calls:
-                call.outlives_host = call.detached
+                call.outlives_host = call.detached and not call.cancelled
                 call.task.cancel()
             await asyncio.wait([call.task for call in self._calls], timeout=3)
         if self._polling and self._polling.cancel():
@@ -138,9 +138,8 @@ class Stream:
         return await outcome(asyncio.shield(self.task))
 
     def cancel(self) -> None:
-        if not self._cancelled:  # a second cancellation would cut the tools' cleanup short
-            self._cancelled = True
-            self.task.cancel()
+        self._cancelled = True
+        self._call.cancel()
 
     async def close(self) -> None:
         """Returns once the turn has ended in the log and its session is free."""

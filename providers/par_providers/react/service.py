@@ -24,8 +24,8 @@ from par_host import (
     check_name,
     new_id,
 )
-from par_providers.react import handoff, record, stopping, subagents
-from par_providers.react.detached import Detached
+from par_providers.react import handoff, journal, record, stopping, subagents
+from par_providers.react.detached import Detached, is_over, running_turn
 from par_providers.react.loop import together
 from par_providers.react.output import output_of
 from par_providers.react.runs import Runs, Stream, outcome
@@ -142,14 +142,21 @@ class Agents:
         return await outcome(self._runs.start(call, Turns(self._shared, call).resume, None))
 
     async def start(self, agent: str, input: Input, **arguments: Any) -> Detached:
-        begun = asyncio.Event()
+        begun, request_id = asyncio.Event(), arguments.get("request_id")
         call = self._begin(agent, input, arguments, stream=True, detached=True, begun=begun)
         if (first := call.repeats) and first.begun:  # the same request is running here, so this is a view of that
             call.task.cancel()
-            call, begun = first, first.begun
+            call, begun, request_id = first, first.begun, None
         waiting = asyncio.create_task(begun.wait())
         try:
-            await asyncio.wait([waiting, call.task], return_when=asyncio.FIRST_COMPLETED)
+            patience = self._shared.poll_interval if request_id else None
+            while not (await asyncio.wait([waiting, call.task], timeout=patience, return_when="FIRST_COMPLETED"))[0]:
+                # Someone holds the session. If that is for this very request, there is no need to wait for its end.
+                assert request_id
+                start = await running_turn(self._shared, call, journal.digest(request_id, agent, parts_of(input)))
+                if start is not None and call.session is None:
+                    call.task.cancel()
+                    return Detached(self._shared, call.session_id, call.scope, start)
         finally:
             waiting.cancel()
         if not begun.is_set():
@@ -163,6 +170,7 @@ class Agents:
         if start is None:
             raise ParError(f"The session {session_id!r} has no turn.", code="run_not_found", remedy="Start one.")
         run = Detached(self._shared, session_id, scope, start)
+        run.over = is_over(tip)
         if cursor is not None:
             check_counts(cursor=cursor)
             run.cursor = cursor

@@ -58,6 +58,8 @@ class Call:
     follow_ups: deque[Parts] = field(default_factory=deque)
     ended: bool = False
     """It takes no more input."""
+    cancelled: bool = False
+    """Someone has asked for its end."""
     outlives_host: bool = False
     """Its cancellation is the host's end, so a worker should continue it."""
     session: LogicalSession | None = None
@@ -72,10 +74,19 @@ class Call:
         for watcher in self.watchers:
             watcher(event)
 
+    def cancel(self) -> None:
+        if not self.cancelled:  # a second cancellation would cut the tools' cleanup short
+            self.cancelled, self.outlives_host = True, False
+            self.task.cancel()
+
     def send(self, queue: deque[Parts], input: Input) -> None:
         if self.ended or self.task.done():
-            raise ParError("The run has ended.", code="run_ended", remedy="Send the input as a new turn.")
+            raise run_ended()
         queue.append(parts_of(input))
+
+
+def run_ended() -> ParError:
+    return ParError("The run has ended.", code="run_ended", remedy="Send the input as a new turn.")
 
 
 def parts_of(input: Input) -> Parts:

@@ -48,7 +48,7 @@ async def cancel(shared: Shared, session_id: str, scope: AnyScope) -> bool:
     sessions = shared.ctx.sessions
     tip = await sessions.tip(session_id, scope=scope)
     if local := shared.holders.get(session_id):
-        local.task.cancel()
+        local.cancel()
         await asyncio.wait([local.task])
         if local.task.cancelled():
             return True
@@ -75,7 +75,7 @@ async def obey(shared: Shared, call: Call) -> None:
     with suppress(ParError):  # as a rule, there is no request
         requests = await shared.ctx.sessions.read(_control_id(call.session_id), scope=ALL_SCOPES)
         if any(request.data["before"] > (call.turn_start or 0) for request in requests) and not call.ended:
-            call.task.cancel()
+            call.cancel()
             await _forget(shared, call.session_id)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from par_host import LogicalSession, ParError, now_ms
+from par_host import LogicalSession, ParError, SessionHeader, now_ms
 from par_providers.react.runs import Runs, outcome
 from par_providers.react.shared import Call, Shared
 from par_providers.react.turns import Turns
@@ -51,25 +51,49 @@ class Worker:
 
     async def _serve(self, claimed: LogicalSession) -> None:
         """The claimed session stays due until its run is over or stands on its own feet, so a crash loses nothing."""
-        ctx, scope, due = self._shared.ctx, claimed.header.scope, claimed.wake_at
+        sessions = self._shared.ctx.sessions
         try:
-            is_approval = claimed.header.kind == "approval"
-            call = Call(claimed.id, scope, stream=True, detached=True)
             try:
-                if is_approval:
-                    call.session_id = (await ctx.approvals.get(claimed.id, scope=scope)).session_id
-                await outcome(self._runs.start(call, Turns(self._shared, call).take_up, None))
-            except ParError as error:
-                logger.warning("The run of %r could not be continued: %s", call.session_id, error)
-                if call.session is None and error.code != "session_not_found":  # it never began: another may do better
-                    if not self._stopping.is_set():
-                        pause = min(max((now_ms() - claimed.header.created_at) // 10, 5000), 3_600_000)
-                        claimed.append("worker/postponed", {"code": error.code}, wake_at=now_ms() + pause)
-                    return
-            if claimed.wake_at == due and (is_approval or call.session is None):  # a run sets its own
-                claimed.append("worker/done", {}, status=claimed.status or "completed")
-        except ParError as error:
+                if claimed.header.kind != "approval" or claimed.status != "waiting":
+                    return await self._serve_held(claimed)
+                # Whoever holds the run needs this lease to record an expiry, so waiting with it would deadlock.
+                due = _later(claimed)
+                claimed.append("worker/claimed", {}, wake_at=due)
+            finally:
+                await sessions.close(claimed)
+            if await self._take_up(claimed.header) is None:
+                async with sessions.exclusive(claimed.id, scope=claimed.header.scope) as approval:
+                    _put_to_rest(approval, due)
+        except ParError as error:  # then it is still due
             logger.warning("The work on %r could not be recorded: %s", claimed.id, error)
-        finally:
-            with suppress(ParError):  # then it is still due
-                await ctx.sessions.close(claimed)
+
+    async def _serve_held(self, claimed: LogicalSession) -> None:
+        due, seq = claimed.wake_at, claimed.seq
+        if refusal := await self._take_up(claimed.header):
+            if not self._stopping.is_set():
+                claimed.append("worker/postponed", {"code": refusal.code}, wake_at=_later(claimed))
+        elif claimed.header.kind == "approval" or claimed.seq == seq:  # a run sets its own
+            _put_to_rest(claimed, due)
+
+    async def _take_up(self, claimed: SessionHeader) -> ParError | None:
+        """Gives the reason if the run never began here, and another try may do better."""
+        call = Call(claimed.id, claimed.scope, stream=True, detached=True)
+        try:
+            if claimed.kind == "approval":
+                call.session_id = (await self._shared.ctx.approvals.get(claimed.id, scope=claimed.scope)).session_id
+            await outcome(self._runs.start(call, Turns(self._shared, call).take_up, None))
+        except ParError as error:
+            logger.warning("The run of %r could not be continued: %s", call.session_id, error)
+            if call.session is None and error.code != "session_not_found":
+                return error
+        return None
+
+
+def _later(session: LogicalSession) -> int:
+    """The older the work, the rarer the tries."""
+    return now_ms() + min(max((now_ms() - session.header.created_at) // 10, 5000), 3_600_000)
+
+
+def _put_to_rest(session: LogicalSession, due: int | None) -> None:
+    if session.wake_at == due:  # or someone has set a time since
+        session.append("worker/done", {}, status=session.status or "completed")
