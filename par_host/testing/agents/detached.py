@@ -50,8 +50,7 @@ class DetachedTests(ServiceContract):
     @promises(DETACHED)
     async def test_attach_goes_on_from_a_cursor(self, rig: Rig) -> None:
         async with rig.host("done") as host:
-            run = await host.agents.start("a", "go", session_id="s")
-            same((await run.result()).text, "done", "the answer")
+            same((await host.agents.invoke("a", "go", session_id="s")).text, "done", "the answer")
         async with rig.host() as host:
             view = await host.agents.attach("s", cursor=1)
             shown = [event.seq async for event in view if isinstance(event, SessionEvent)]
@@ -62,7 +61,7 @@ class DetachedTests(ServiceContract):
     @promises(DETACHED)
     async def test_steering_and_follow_ups_reach_the_model(self, rig: Rig) -> None:
         work = Work()
-        async with rig.host(call("wait"), "one", "two", tools=[work.wait]) as host:
+        async with rig.host(call("wait"), "one", "two", "three", tools=[work.wait]) as host:
             run = await host.agents.start("a", "go")
             await until(lambda: work.waits)
             run.follow_up("then")
@@ -72,3 +71,4 @@ class DetachedTests(ServiceContract):
             same([said(request)[-1][1] for request in rig.model.requests], ["go", "now", "then"], "the last messages")
             with refused("run_ended", "steering after the end"):
                 run.steer("late")
+            same((await host.agents.invoke("a", "late", session_id=run.session_id)).text, "three", "the next turn")
