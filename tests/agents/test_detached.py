@@ -215,3 +215,10 @@ async def test_a_start_repeated_in_another_host_does_not_wait_for_the_end(gate):
             gate.opened.set()
         assert (await view.result()).text == "done"
     assert model.requests == []
+
+
+async def test_a_reader_that_begins_late_still_gets_the_deltas_of_a_started_run():
+    async with running("two words") as (host, _):
+        run = await host.agents.start("a", "go")
+        await run.result()
+        assert [event.text async for event in run if event.type == "text_delta"] == ["two ", "words"]

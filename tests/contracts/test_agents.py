@@ -80,7 +80,7 @@ class ForgetsTheUndo(Wrapper):
 
 def never_flushes(ctx):
     @asynccontextmanager
-    async def exclusive(id, *, scope, create=False):
+    async def exclusive(id, *, scope, create=False, parent=None):
         session = await ctx.sessions.create(id, scope=scope)
         ctx.on_stop(lambda: ctx.sessions.close(session))
         yield session

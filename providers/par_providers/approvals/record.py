@@ -41,6 +41,8 @@ class Record:
     announced: bool = False
     """Whether the handlers have heard of it since it was made or last escalated."""
     decision: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = None
+    """The tool's schema, as the model was shown it."""
 
     @property
     def pending(self) -> bool:
@@ -99,6 +101,22 @@ class Record:
             message = f"The approval {approval.id!r} was {approval.status}{by} already."
             raise ParError(message, code="already_decided", remedy="The first outcome stands.")
 
+    def check_arguments(self, arguments: dict[str, Any]) -> None:
+        """The first decision is final, so a slip in it must be caught before it counts."""
+        import jsonschema_rs
+
+        def refuse(uri: str) -> Any:
+            raise ValueError(f"{uri} lies outside the schema")
+
+        try:
+            errors = list(jsonschema_rs.validator_for(self.parameters or {}, retriever=refuse).iter_errors(arguments))
+        except ValueError:  # no usable schema; the tool path checks again anyway
+            return
+        if errors:
+            cause = "; ".join(error.message[:200] for error in errors[:5])
+            message = f"The changed arguments do not fit {self.logged.tool!r}: {cause}."
+            raise ParError(message, code="invalid_arguments", remedy="Correct them; nothing was decided.")
+
 
 def fold(header: SessionHeader, events: Sequence[SessionEvent]) -> Record | None:
     """None if these are not an approval's events."""
@@ -113,7 +131,7 @@ def fold(header: SessionHeader, events: Sequence[SessionEvent]) -> Record | None
         approval = Approval(
             id=header.id, scope=header.scope, roles=enough or named, **{key: data[key] for key in copied}
         )
-        record = Record(approval, data["asked_in"], lists)
+        record = Record(approval, data["asked_in"], lists, parameters=data.get("parameters"))
         for event in events[1:]:
             record.apply(event.type, event.data)
     except (KeyError, TypeError) as error:

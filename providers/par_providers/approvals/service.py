@@ -100,6 +100,8 @@ class Approvals:
         roles, decision = _roles(roles), {"approve": approve, "arguments": _as_json(arguments), **_signed(by, reason)}
         seen = await self._ledger.get(id, scope)
         seen.admit(roles, decision)
+        if arguments is not None:
+            seen.check_arguments(decision["arguments"])
         # A worker holds the lease for as long as the resumed run takes, and a repeat must not wait for that.
         if not seen.pending and (not resume or (await self._ctx.sessions.tip(id, scope=scope)).wake_at is not None):
             return seen.logged
@@ -150,8 +152,10 @@ class Approvals:
         id, session = id_of(call.id), call.run.session
         assert session
         await self._ctx.sessions.flush(session)  # or a crash could leave an approval of a call that was never logged
+        offered = {tool["name"]: tool.get("parameters") for tool in (session.request_header or {}).get("tools", ())}
+        data = {**request_data(call, policies), "parameters": offered.get(call.name)}
         try:
-            new = await self._ledger.create(id, session.header, request_data(call, policies))
+            new = await self._ledger.create(id, session.header, data)
         except ParError as error:
             if error.code == "session_not_found":  # the id is taken in another scope
                 raise _mismatch("another session") from None

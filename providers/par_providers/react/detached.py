@@ -42,9 +42,10 @@ class Detached:
     async def result(self) -> RunResult[Any]:
         if self._call:
             return await outcome(asyncio.shield(self._call.task))
-        async for _ in Detached(self._shared, self.session_id, self._scope, self._start):
+        follower = Detached(self._shared, self.session_id, self._scope, self._start)
+        async for _ in follower:
             pass
-        turn = await record.read(self._read, self._start, (await self._tip()).seq)
+        turn = await record.read(self._read, self._start, follower.cursor)  # a worker may have gone on since
         return await turn.result(self._shared, self.session_id)
 
     def steer(self, input: Input) -> None:
@@ -58,6 +59,8 @@ class Detached:
     async def __aiter__(self) -> AsyncIterator[SessionEvent | RunEvent]:
         live: deque[tuple[int, RunEvent]] = deque(maxlen=100_000)  # a reader that stalls loses deltas, never the log
         news, call = asyncio.Event(), self._running_here()
+        if source := call or self._call:
+            live.extend(item for item in source.shown if item[0] >= self.cursor)
 
         def watch(event: RunEvent) -> None:
             assert call and call.session

@@ -54,6 +54,8 @@ class Call:
     detached: bool = False
     parent: RunContext | None = None
     watchers: list[Callable[[RunEvent], None]] = field(default_factory=list)
+    shown: deque[tuple[int, RunEvent]] = field(default_factory=lambda: deque(maxlen=100_000))
+    """A detached run's live events, each with the log's length at the time, for a reader that begins late."""
     steering: deque[Parts] = field(default_factory=deque)
     follow_ups: deque[Parts] = field(default_factory=deque)
     ended: bool = False
@@ -71,6 +73,8 @@ class Call:
     task: "asyncio.Task[RunResult[Any]]" = field(init=False)
 
     def emit(self, event: RunEvent) -> None:
+        if self.detached and self.session:
+            self.shown.append((self.session.seq, event))
         for watcher in self.watchers:
             watcher(event)
 

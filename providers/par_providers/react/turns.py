@@ -68,8 +68,7 @@ class Turns:
                 await stopping.make_way(self._shared, session)
                 return None
             if turn.start.get("deps") and not self._deps_factory(turn):
-                cause = f"The run of {session.id!r} had deps, and this host cannot make them."
-                raise ParError(cause, code="deps_required", remedy="Call agents.register_deps in the worker.")
+                raise _deps_required(session)
             return await self._continue(session, turn)
 
     async def _repeat(self, session: LogicalSession, request: dict[str, str]) -> RunResult[Any] | None:
@@ -111,13 +110,25 @@ class Turns:
         if call.deps is None and (factory := self._deps_factory(turn)):
             run.agent, run.options = agent.name, merged(agent.options, call.options)
             run.deps = call.deps = await made if inspect.isawaitable(made := factory(run)) else made
-        # A host that lacks a tool must not use up its call, or the approval for it.
-        waiting = {pending.name for pending in session.surface.pending} & journal.offered_tools(session)
-        self._ctx.tools.list(sorted(waiting - handoff.targets_of(agent).keys()))
+        if turn.start.get("deps") and call.deps is None and session.surface.pending:
+            raise _deps_required(session)
+        await self._check_tools(session, agent)
         course = Course(self._shared, call, session, run)
         await course.prepare(agent, [])
         session.append("turn/resume", {}, status="running", wake_at=self._due())
         return await self._drive(session, course, is_new=False)
+
+    async def _check_tools(self, session: LogicalSession, agent: Agent) -> None:
+        """A host that lacks a tool must not use up its call, or the approval for it. Nor that of a sub-agent."""
+        surface = session.surface
+        waiting = {pending.name for pending in surface.pending} & journal.offered_tools(session)
+        self._ctx.tools.list(sorted(waiting - handoff.targets_of(agent).keys()))
+        for pending in surface.pending:
+            if pending.id in surface.started and (inner := self._shared.agents.get(pending.name)) and inner.as_tool:
+                child_id, parent = stopping.child_id(pending.id), session.header
+                async with self._ctx.sessions.exclusive(child_id, create=True, parent=parent) as child:
+                    if child.turn and child.surface.pending:
+                        await self._check_tools(child, self._shared.agent(child.turn.agent))
 
     async def _drive(self, session: LogicalSession, course: Course, *, is_new: bool) -> RunResult[Any]:
         """The turn is open in the log. However this ends, it has ended there too, or waits."""
@@ -191,6 +202,11 @@ async def _within(agent: Agent, loop: Loop) -> RunResult[Any]:
             code="time_limit",
             remedy="Raise its time_limit, or resume the session.",
         ) from None
+
+
+def _deps_required(session: LogicalSession) -> ParError:
+    cause = f"The run of {session.id!r} had deps, and this host was given none."
+    return ParError(cause, code="deps_required", remedy="Pass deps=, or call agents.register_deps.")
 
 
 def _check_kind(session: LogicalSession) -> None:

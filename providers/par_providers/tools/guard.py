@@ -59,7 +59,7 @@ class GuardedCall:
         self._consent = Consent(ctx.approvals, run, id)
         self._waiting: ToolResult | None = None
         self._late_note = ""
-        self._over = False
+        self._over = self._changed = False
 
     async def make(self, arguments: object) -> ToolResult:
         try:
@@ -191,6 +191,7 @@ class GuardedCall:
         except Exception as error:
             result = failure(error, "Checking the arguments")
         else:
+            self._changed = approved != asked
             result = await self._run_once(tool, approved, text, body)
         if approved == asked or result.waiting_for:
             return result
@@ -219,7 +220,7 @@ class GuardedCall:
         except ParError as error:
             return failure(error)
         try:
-            await self._record(name, arguments)
+            await self._record(name, {} if self._changed else arguments)  # no hook has masked a decider's arguments
             self._run.emit(ToolStarted(self._id, name, arguments))
             if self._ctx.events.wants(ToolInvoked):
                 self._ctx.events.publish(ToolInvoked.of(self._run, call_id=self._id, name=name))
@@ -232,7 +233,11 @@ class GuardedCall:
         """Returns only if the body may run."""
         if self._session and not self._log_failure and not self._over:
             try:
-                self._session.append("tool/call", {"call_id": self._id, "name": name, "arguments": arguments})
+                self._session.append(
+                    "tool/call",
+                    {"call_id": self._id, "name": name, "arguments": arguments}
+                    | ({"changed": True} if self._changed else {}),
+                )
                 await self._ctx.sessions.flush(self._session)
             except Exception as error:
                 self._log_failure = ParError.wrap(error, "Logging a tool call")
