@@ -61,13 +61,14 @@ async def test_a_turn_waits_until_both_are_decided_and_repeats_change_nothing(ba
     assert bank.paid == [1, 2]
 
 
-@pytest.mark.parametrize(("amount", "paid"), [(3, [3]), ("many", [])])
-async def test_changed_arguments_are_checked_and_run(bank, amount, paid):
+async def test_changed_arguments_are_checked_and_run(bank):
     async with running(call("pay", amount=500), "done") as (host, _):
         [id] = await pause(host, bank)
-        await host.approvals.decide(id, approve=True, by="ben", arguments={"amount": amount})
+        with failing("invalid_arguments"):
+            await host.approvals.decide(id, approve=True, by="ben", arguments={"amount": "many"})
+        await host.approvals.decide(id, approve=True, by="ben", arguments={"amount": 3})
         assert (await host.agents.resume("s")).text == "done"
-    assert bank.paid == paid
+    assert bank.paid == [3]
 
 
 async def test_the_model_hears_of_an_expiry(bank):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from par_host import ALL_SCOPES, ListSessions, SessionEvent, plugin
-from support.agents import Gate, call, failing, said
+from support.agents import Gate, call, failing, running, said
 from support.runs import POLL, Bank, events, quick
 
 
