@@ -22,6 +22,7 @@ STAMP = VENV / "par-setup.json"
 CACHE = Path("/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 PROGRAMS = CACHE / "par-host" / "programs"
 """A conda prefix for each server that tests start. Root's are outside its home, since a server may run as nobody."""
+NPM_PACKAGES = PROGRAMS / "npm-packages"
 
 
 def say(text):
@@ -110,6 +111,29 @@ def install_program(program, *packages):
             complete.write_text(wanted)
         finally:
             os.umask(umask)
+
+
+def find_npm_program(program):
+    """The command line of one that `install_npm_packages` installed, or None."""
+    node, script = find_program("node"), NPM_PACKAGES / "node_modules" / ".bin" / program
+    return [str(node), str(script)] if node and (NPM_PACKAGES / "complete").exists() and script.exists() else None
+
+
+def install_npm_packages(*packages):
+    """Make sure that `find_npm_program` finds their programs. One call names them all, each as name@version."""
+    install_program("node", "nodejs=22")
+    complete, wanted = NPM_PACKAGES / "complete", " ".join(packages)
+    with _lock() as lock:
+        if complete.exists() and complete.read_text() == wanted:
+            return
+        path = f"{find_program('node').parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+        say(f"Installing {wanted} into {NPM_PACKAGES}.")
+        shutil.rmtree(NPM_PACKAGES, ignore_errors=True)
+        NPM_PACKAGES.mkdir(parents=True)
+        npm = ["env", f"PATH={path}", "npm", "install", "--prefix", NPM_PACKAGES, "--loglevel=error"]
+        if _run([*npm, "--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund", *packages], lock):
+            fail("npm failed, for the reason above. Run this again to retry.")
+        complete.write_text(wanted)
 
 
 def install_system_packages(*packages):
