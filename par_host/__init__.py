@@ -52,6 +52,21 @@ from par_host.services.events import (
     TurnEnded,
     TurnStarted,
 )
+from par_host.services.mcp import (
+    McpContent,
+    McpElicitation,
+    McpPrompt,
+    McpPromptRendered,
+    McpResource,
+    McpResourceRead,
+    McpServer,
+    McpServerFailed,
+    McpServerStarted,
+    McpServerStopped,
+    McpService,
+    McpToolCompleted,
+    McpToolInvoked,
+)
 from par_host.services.messages import Image, Input, Message, ToolCall, Usage
 from par_host.services.metrics import Health, MetricsService, Sample
 from par_host.services.providers import ModelProvider, ModelRequest, ModelResponse, ProviderService
@@ -160,6 +175,19 @@ __all__ = [
     "Lineage",
     "ListSessions",
     "LogicalSession",
+    "McpContent",
+    "McpElicitation",
+    "McpPrompt",
+    "McpPromptRendered",
+    "McpResource",
+    "McpResourceRead",
+    "McpServer",
+    "McpServerFailed",
+    "McpServerStarted",
+    "McpServerStopped",
+    "McpService",
+    "McpToolCompleted",
+    "McpToolInvoked",
     "Message",
     "MetricsService",
     "ModelFailed",

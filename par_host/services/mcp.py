@@ -1,0 +1,145 @@
+"""`mcp`: the Model Context Protocol servers that this host uses. Not mounted by default."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from par_host.errors import ParError
+from par_host.services.events import Event
+from par_host.services.messages import Message
+from par_host.services.runs import RunContext
+
+
+@dataclass(frozen=True, slots=True)
+class McpServer:
+    name: str
+    transport: str
+    """`stdio`, `http` or `sse`."""
+    state: str
+    """`starting`, `ready`, `failed`, `stopped` or `disabled`."""
+    error: ParError | None
+    """Why it is `failed`."""
+    tools: Mapping[str, str]
+    """From each tool's name on this host to its name on the server."""
+    skipped: Mapping[str, str]
+    """From the server's name of each tool that cannot be offered to the reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class McpResource:
+    uri: str
+    """With `{placeholders}` if it is a template."""
+    name: str
+    description: str = ""
+    media_type: str | None = None
+    template: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class McpContent:
+    uri: str
+    data: str | bytes
+    media_type: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class McpPrompt:
+    name: str
+    description: str
+    arguments: Mapping[str, bool]
+    """Whether each is required."""
+
+
+@dataclass(frozen=True, slots=True)
+class McpElicitation:
+    """A server asks the user to fill in a form."""
+
+    server: str
+    message: str
+    schema: Mapping[str, Any]
+    run: RunContext | None
+    """None if no run is calling the server, or several are and the protocol does not say which is meant."""
+
+
+class McpService(Protocol):
+    """A request raises `unknown_server`, `mcp_unavailable`, `mcp_connection_lost`, `mcp_error` or `timeout`.
+
+    One to a failed server connects again first. Its `run` is what `on_headers` functions and events are given.
+    """
+
+    def servers(self) -> Sequence[McpServer]:
+        """As they are now, in the composition's order."""
+
+    async def resources(self, server: str, *, run: RunContext | None = None) -> Sequence[McpResource]: ...
+
+    async def read_resource(self, server: str, uri: str, *, run: RunContext | None = None) -> Sequence[McpContent]: ...
+
+    async def prompts(self, server: str, *, run: RunContext | None = None) -> Sequence[McpPrompt]: ...
+
+    async def render_prompt(
+        self, server: str, name: str, arguments: Mapping[str, str] | None = None, *, run: RunContext | None = None
+    ) -> Sequence[Message]: ...
+
+    def on_elicitation(
+        self, callback: Callable[[McpElicitation], Awaitable[Mapping[str, Any] | None] | Mapping[str, Any] | None], /
+    ) -> Callable[[], None]:
+        """Answer with the form's values, to which the schema's defaults are added, or decline with None.
+
+        The latest callback is asked, and with none every form is declined. Returns the undo.
+        """
+
+    def on_headers(
+        self, server: str, function: Callable[[RunContext], Awaitable[Mapping[str, str]] | Mapping[str, str]], /
+    ) -> Callable[[], None]:
+        """Add HTTP headers to each request of a run, which then has a connection to itself. Returns the undo."""
+
+
+class McpServerStarted(Event):
+    """Also after a reconnection."""
+
+    type: ClassVar[str] = "mcp/server_started"
+    server: str
+    tools: int
+
+
+class McpServerFailed(Event):
+    type: ClassVar[str] = "mcp/server_failed"
+    server: str
+    code: str
+
+
+class McpServerStopped(Event):
+    type: ClassVar[str] = "mcp/server_stopped"
+    server: str
+
+
+class McpToolInvoked(Event):
+    """Here and in `McpToolCompleted`, `tool` is the name on the server."""
+
+    type: ClassVar[str] = "mcp/tool_invoked"
+    server: str
+    tool: str
+    call_id: str
+
+
+class McpToolCompleted(Event):
+    """However the call ended."""
+
+    type: ClassVar[str] = "mcp/tool_completed"
+    server: str
+    tool: str
+    call_id: str
+    is_error: bool
+    seconds: float
+
+
+class McpResourceRead(Event):
+    type: ClassVar[str] = "mcp/resource_read"
+    server: str
+    uri: str
+
+
+class McpPromptRendered(Event):
+    type: ClassVar[str] = "mcp/prompt_rendered"
+    server: str
+    prompt: str
