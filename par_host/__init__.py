@@ -24,6 +24,7 @@ from par_host.services.agents import (
     TurnArguments,
 )
 from par_host.services.approvals import Approval, ApprovalHandler, ApprovalPolicy, ApprovalService
+from par_host.services.bash import BashCommand, BashCompleted, BashInvoked, BashPolicy
 from par_host.services.events import (
     AgentHandedOff,
     ApprovalDecided,
@@ -151,6 +152,10 @@ __all__ = [
     "ApprovalRequested",
     "ApprovalService",
     "AttemptReset",
+    "BashCommand",
+    "BashCompleted",
+    "BashInvoked",
+    "BashPolicy",
     "BlockingHost",
     "ChildEvent",
     "CompositionError",
