@@ -1,0 +1,27 @@
+"""`mcp`: a client of Model Context Protocol servers, whose tools become this host's."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from importlib.util import find_spec
+
+from par_host import Context, McpService, ParError, plugin
+from par_plugins.mcp.config import Config, all_servers
+from par_plugins.mcp.server import Server
+from par_plugins.mcp.service import Service
+
+
+@plugin(provides="mcp", protocol=McpService, requires=["tools"], optional=["events"])
+async def mcp(ctx: Context, config: Config) -> AsyncIterator[McpService]:
+    configs = all_servers(config)
+    if not all(each.disabled for each in configs.values()) and not find_spec("mcp"):
+        remedy = 'Run `pip install ".[mcp]"` in a clone of par-host.'
+        raise ParError("MCP servers need the `mcp` extra.", category="unsupported", code="missing_extra", remedy=remedy)
+    servers = {name: Server(ctx, name, each) for name, each in configs.items()}
+    starts = [asyncio.create_task(server.start()) for server in servers.values()]
+    try:
+        await asyncio.gather(*starts)
+        yield Service(servers)
+    finally:
+        for start in starts:
+            start.cancel()
+        await asyncio.gather(*starts, *(server.stop() for server in servers.values()), return_exceptions=True)

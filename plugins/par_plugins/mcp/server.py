@@ -1,0 +1,151 @@
+"""One configured server, through all its connections."""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from par_host import (
+    Context,
+    Event,
+    McpElicitation,
+    McpServer,
+    McpServerFailed,
+    McpServerStarted,
+    McpServerStopped,
+    ParError,
+    RunContext,
+    capabilities,
+)
+from par_plugins.mcp.config import HEADER_RULE, ServerConfig, sendable
+from par_plugins.mcp.tools import Tools
+
+if TYPE_CHECKING:
+    from mcp import Client
+    from mcp_types import Tool
+
+    from par_plugins.mcp.connection import Connection
+
+T = TypeVar("T")
+logger = logging.getLogger("par_host.mcp")
+
+
+class Server:
+    def __init__(self, ctx: Context, name: str, config: ServerConfig) -> None:
+        self.ctx, self.name, self.config = ctx, name, config
+        self.tools = Tools(self)
+        self.header_functions: list[Callable[[RunContext], Any]] = []
+        self.elicitors: list[Callable[[McpElicitation], Any]] = []
+        self._state = "disabled" if config.disabled else "starting"
+        self._error: ParError | None = None
+        self._shared: Connection | None = None
+        self._tasks: dict[Connection, asyncio.Task[None]] = {}
+        self._context = contextvars.copy_context()  # a connection inherits nothing from the run that happens to open it
+
+    def describe(self) -> McpServer:
+        tools = self.tools
+        return McpServer(self.name, self.config.kind, self._state, self._error, dict(tools.names), dict(tools.skipped))
+
+    async def start(self) -> None:
+        try:
+            if not self.config.disabled:
+                await self._connection({}).ready()
+        except ParError as error:
+            if self._state == "starting":
+                self._fail(error)
+            if self.config.required:
+                raise
+
+    async def stop(self) -> None:
+        was_ready, self._state, self._error = self._state == "ready", "stopped", None
+        for connection in self._tasks:
+            connection.end("the host has stopped")
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
+        if was_ready:
+            self.publish(McpServerStopped, None)
+
+    async def request(self, send: Callable[["Client"], Awaitable[T]], run: RunContext | None) -> T:
+        headers = await self._headers(run) if run else {}
+        connection = self._connection(headers)
+        try:
+            return await connection.request(send, run)
+        except ParError as error:
+            if headers or not error.details.get("session_expired"):
+                raise
+        finally:
+            if headers:
+                connection.end("its request is over")
+        return await self._connection({}).request(send, run)  # the server had turned it away unread
+
+    def connected(self, tools: Sequence["Tool"]) -> None:
+        if self._state != "stopped":
+            self.tools.replace(tools)
+            self._state, self._error = "ready", None
+            self.publish(McpServerStarted, None, tools=len(self.tools.names))
+
+    def lost(self, error: ParError) -> None:
+        if self._state != "stopped":
+            self._fail(error)
+
+    async def elicit(self, message: str, schema: Mapping[str, Any], run: RunContext | None) -> dict[str, Any] | None:
+        if not self.elicitors:
+            return None
+        values = await _result(self.elicitors[-1](McpElicitation(self.name, message, schema, run)))
+        if values is None:
+            return None
+        fields = schema.get("properties", {})
+        return {name: field["default"] for name, field in fields.items() if "default" in field} | dict(values)
+
+    def publish(self, kind: type[Event], run: RunContext | None, **fields: Any) -> None:
+        if (events := self.ctx.events) and events.wants(kind):
+            fields["server"] = self.name
+            events.publish(kind.of(run, **fields) if run else kind(**fields))
+
+    def _fail(self, error: ParError) -> None:
+        self._state, self._error = "failed", error
+        logger.warning("%s", error)
+        self.publish(McpServerFailed, None, code=error.code)
+
+    def _connection(self, headers: Mapping[str, str]) -> "Connection":
+        if self._state in ("stopped", "disabled"):
+            remedy = "Use it while the host runs, and without `disabled`."
+            raise ParError(f"The MCP server {self.name!r} is {self._state}.", code="mcp_unavailable", remedy=remedy)
+        if self.config.kind == "stdio":
+            capabilities.require("processes", f"The MCP server {self.name!r}")
+        from par_plugins.mcp.connection import Connection
+
+        if headers:
+            return self._open(Connection(self, headers), None)
+        if not self._shared or self._shared.cause:
+            self._state, self._error = "starting", None
+            self._shared = self._open(Connection(self), self._tasks.get(self._shared) if self._shared else None)
+        return self._shared
+
+    def _open(self, connection: "Connection", after: asyncio.Task[None] | None) -> "Connection":
+        task = asyncio.create_task(connection.live(after), name=f"mcp {self.name}", context=self._context.copy())
+        self._tasks[connection] = task
+        task.add_done_callback(lambda _: self._tasks.pop(connection))
+        return connection
+
+    async def _headers(self, run: RunContext) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        culprit = f"The on_headers function of the MCP server {self.name!r}"
+        for function in tuple(self.header_functions):
+            try:
+                given = await _result(function(run))
+            except ParError:
+                raise
+            except Exception as error:  # its text may quote a secret, and the model would read it
+                remedy = "Check the run's deps."
+                raise ParError(f"{culprit} raised {type(error).__name__}.", code="mcp_headers", remedy=remedy) from None
+            if not sendable(given):
+                raise ParError(f"{culprit} gave no usable headers.", code="mcp_headers", remedy=f"{HEADER_RULE}.")
+            headers |= given
+        return headers
+
+
+async def _result(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value

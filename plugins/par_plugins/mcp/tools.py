@@ -1,0 +1,76 @@
+"""A server's tools, as tools of this host."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from par_host import McpToolCompleted, McpToolInvoked, ParError, ToolContext, ToolResult
+from par_plugins.mcp.content import tool_result
+from par_plugins.mcp.names import tool_name
+
+if TYPE_CHECKING:
+    from mcp_types import Tool
+
+    from par_plugins.mcp.server import Server
+
+logger = logging.getLogger("par_host.mcp")
+
+
+class Tools:
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._listed: dict[str, Tool] = {}
+        self.names: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
+
+    def replace(self, tools: Sequence["Tool"]) -> None:
+        before, self._listed = self._listed, {tool.name: tool for tool in tools}
+        for real, tool in before.items():
+            if self._listed.get(real) != tool and self.skipped.pop(real, None) is None:
+                del self.names[name := tool_name(self._server.name, real)]
+                with suppress(ParError):  # the application may have removed it
+                    self._server.ctx.tools.unregister(name)
+        for real, tool in self._listed.items():
+            if before.get(real) != tool:
+                self._add(tool)
+
+    def _add(self, tool: "Tool") -> None:
+        server, rule = self._server, self._server.config.approval
+        name = tool_name(server.name, tool.name)
+        try:
+            server.ctx.tools.register(
+                self._caller(tool.name),
+                name=name,
+                description=tool.description or tool.title or "",
+                parameters=tool.input_schema,
+                timeout=server.config.timeout,
+                approval=rule if isinstance(rule, bool) else any(fnmatchcase(tool.name, each) for each in rule),
+            )
+        except ParError as error:
+            self.skipped[tool.name] = error.message
+            logger.warning("The tool %r of the MCP server %r is left out. %s", tool.name, server.name, error.message)
+        else:
+            self.names[name] = tool.name
+
+    def _caller(self, real: str) -> Callable[..., Any]:
+        server = self._server
+
+        # The context's name is one that no server is likely to give an argument.
+        async def call(_par_tool: ToolContext[Any], **arguments: Any) -> ToolResult:
+            async def report(progress: float, total: float | None, message: str | None) -> None:
+                _par_tool.progress(message or "", min(max(progress / total, 0), 1) if total else None)
+
+            run, began, failed = _par_tool.run, time.monotonic(), True
+            about = {"tool": real, "call_id": _par_tool.call_id}
+            server.publish(McpToolInvoked, run, **about)
+            try:
+                answer = await server.request(lambda mcp: mcp.call_tool(real, arguments, progress_callback=report), run)
+                failed = answer.is_error
+                return tool_result(answer)
+            finally:
+                server.publish(McpToolCompleted, run, **about, is_error=failed, seconds=time.monotonic() - began)
+
+        return call

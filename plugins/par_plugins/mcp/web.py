@@ -1,0 +1,56 @@
+"""The two HTTP transports."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from par_plugins.mcp.process import MAX_MESSAGE_BYTES
+
+
+class Web:
+    def __init__(self, url: str, legacy: bool, headers: Mapping[str, str], on_end: Callable[[str], None]) -> None:
+        self._url, self._legacy, self._headers, self._on_end = url, legacy, headers, on_end
+        self.refusal = ""
+        """The status of the last request, if it was refused. The SDK's errors leave it out."""
+
+    def streams(self) -> Any:
+        return self._sse() if self._legacy else self._streamable()
+
+    def _client(self, *_: object, **__: object) -> httpx2.AsyncClient:
+        timeout = httpx2.Timeout(None, connect=30)  # requests have deadlines of their own
+        return httpx2.AsyncClient(headers=self._headers, timeout=timeout, event_hooks={"response": [self._note]})
+
+    async def _note(self, response: httpx2.Response) -> None:
+        if self._legacy or response.request.method == "POST":
+            self.refusal = f"HTTP {response.status_code}" if response.is_error else ""
+            if self._legacy and self.refusal:  # the SDK stops writing, and would leave the request waiting
+                self._on_end("it refused a request")
+
+    @asynccontextmanager
+    async def _streamable(self) -> AsyncIterator[Any]:
+        async with (
+            self._client() as http,
+            streamable_http_client(self._url, http_client=http, max_sse_event_size=MAX_MESSAGE_BYTES) as streams,
+        ):
+            yield streams
+
+    @asynccontextmanager
+    async def _sse(self) -> AsyncIterator[Any]:
+        """Relayed, to notice a stream that ends while no request waits on it."""
+        sender, inbox = anyio.create_memory_object_stream[Any]()
+        transport = sse_client(self._url, httpx_client_factory=self._client, max_sse_event_size=MAX_MESSAGE_BYTES)
+        async with sender, inbox, transport as (read, write), anyio.create_task_group() as group:
+
+            async def relay() -> None:
+                async for item in read:
+                    await sender.send(item)
+                self._on_end("it closed the connection")
+
+            group.start_soon(relay)
+            yield inbox, write
+            group.cancel_scope.cancel()
