@@ -31,11 +31,11 @@ async def test_a_name_is_taken_until_it_is_unregistered(tools):
         tools.register(noop, name="calculator")
     assert raised.value.code == "duplicate_tool"
     tools.unregister("calculator")
-    assert not tools.list()
+    assert not tools.list(["calc*"])
     with pytest.raises(ParError, match="no tool named"):
         tools.unregister("calculator")
     tools.register(noop, name="calculator")
-    assert tools.list()[0].description == "Do nothing."
+    assert tools.list(["calculator"])[0].description == "Do nothing."
 
 
 async def test_bad_registrations(tools):
@@ -48,7 +48,7 @@ async def test_bad_registrations(tools):
         assert raised.value.code == "invalid_tool"
     with pytest.raises(ParError, match="Did you mean 'timeout'"):
         tools.register(noop, timeot=1)
-    assert len(tools.list()) == 1
+    assert len(tools.list()) == 10  # those of basic_tools
 
 
 async def test_list_is_stable_and_follows_changes(tools):
