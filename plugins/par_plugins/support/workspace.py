@@ -1,20 +1,15 @@
 """The folders that a tool may work in."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from par_host import ParError
 
-PRIVATE = (".par", ".env")
-"""The runtime's data and secrets: out of reach at any depth below a root, as are `.env.local` and the like."""
-_SAMPLES = (".env.example", ".env.sample", ".env.template")
+PRIVATE = re.compile(r"(?is)(\.par|\.env(\.(?!(example|sample|template)\Z).*)?)[. ]*(:.*)?\Z")
+"""Names of the runtime's data and secrets, in each spelling that some file system takes for the same name."""
 MAX_PATH = 4096
-
-
-def is_private(name: str) -> bool:
-    name = name.casefold().partition(":")[0].rstrip(". ")  # spellings that some file systems take for one name
-    return name in PRIVATE or (name.startswith(".env.") and name not in _SAMPLES)
 
 
 class Workspace:
@@ -24,6 +19,9 @@ class Workspace:
         self.roots = tuple(Path(os.path.realpath(root)) for root in roots)
         if not self.roots:
             raise ParError("A workspace has no roots.", remedy="Name at least one folder in `roots`.")
+        links = [root / name for root in self.roots for name in (".par", ".env") if os.path.islink(root / name)]
+        self.hidden = {Path(os.path.realpath(link)) for link in links} - set(self.roots)
+        """Where a root's `.par` and `.env` really are, if they are links."""
 
     def admit(self, path: str | Path) -> Path:
         """The real path, which need not exist, with every symbolic link followed."""
@@ -58,4 +56,5 @@ class Workspace:
     def _private(self, path: Path) -> bool:
         """Judged below the nearest root, so that naming such a folder as a root opens it."""
         below = [path.relative_to(root).parts for root in self.roots if path.is_relative_to(root)]
-        return any(map(is_private, min(below, key=len, default=())))
+        parts = min(below, key=len, default=())
+        return any(map(PRIVATE.match, parts)) or not self.hidden.isdisjoint((path, *path.parents)[: len(parts)])
