@@ -1,0 +1,170 @@
+"""`bash`: runs programs under policies, approval and, if asked, a sandbox."""
+
+import inspect
+import math
+import os
+import pkgutil
+import sys
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_core import to_json
+
+from par_host import (
+    BashCommand,
+    BashCompleted,
+    BashInvoked,
+    BashPolicy,
+    Context,
+    ParError,
+    ToolContext,
+    ToolRequest,
+    ToolResult,
+    capabilities,
+    plugin,
+)
+from par_plugins.bash.process import Processes
+from par_plugins.bash.reading import read_only, rejected
+from par_plugins.bash.risk import RISKS, assess, coder
+from par_plugins.bash.sandbox import Bubblewrap
+from par_plugins.support.workspace import Workspace
+
+KEPT = ("PATH", "HOME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
+MAX_CHARACTERS = 100_000
+Policy = Annotated[str, Field(pattern=r"^(coder|read_only|read_only_no_net|[\w.]+:[\w.]+)$")]
+
+
+class Config(BaseModel):
+    roots: list[Path] = Field([], description="The workspace's folders. By default the composition's folder.")
+    policy: Policy | Annotated[list[Policy], Field(min_length=1)] = Field(
+        "coder", description='"coder", "read_only", "read_only_no_net" or "module:attribute", or a list of them.'
+    )
+    approval: Literal["low", "medium", "high", "critical", "never"] = Field(
+        "medium", description='The least risk that needs approval: "low", "medium", "high", "critical" or "never".'
+    )
+    pass_env: list[str] = Field([], description="Further environment variables to pass on, by name or `*` pattern.")
+    sandbox: Literal["none", "bubblewrap"] = Field("none", description='What confines it: "none" or "bubblewrap".')
+
+
+class Shell:
+    def __init__(self, ctx: Context, config: Config) -> None:
+        self._events, self._passed = ctx.events, [*KEPT, *config.pass_env]
+        self._workspace = workspace = Workspace(config.roots or [ctx.root])
+        names = [config.policy] if isinstance(config.policy, str) else config.policy
+        presets: dict[str, BashPolicy] = {
+            "coder": coder,
+            "read_only": partial(read_only, workspace, network=True),
+            "read_only_no_net": partial(read_only, workspace, network=False),
+        }
+        self._policies = [(name, presets.get(name) or _load(name, ctx.root)) for name in names]
+        self._gated = () if config.approval == "never" else RISKS[RISKS.index(config.approval) :]
+        self._unasked: dict[str, int] = {}
+        """Calls that were spared approval, with the hash of their arguments."""
+        self.processes = Processes()
+        self._sandbox = None
+        if config.sandbox == "bubblewrap":
+            network = "read_only_no_net" not in names
+            writable = network and "read_only" not in names
+            self._sandbox = Bubblewrap(workspace, self.processes, writable=writable, network=network)
+
+    async def needs_approval(self, call: ToolRequest) -> bool:
+        argv, cwd, timeout = (call.arguments[name] for name in ("argv", "cwd", "timeout"))
+        self._unasked.pop(call.id, None)
+        try:
+            if (await self._plan(argv, cwd, timeout))[1] in self._gated:
+                return True
+        except ParError:
+            pass  # nobody is asked about what will be refused
+        self._unasked[call.id] = hash((*argv, cwd))
+        if len(self._unasked) > 100_000:  # those that never ran
+            del self._unasked[next(iter(self._unasked))]
+        return False
+
+    async def bash(
+        self,
+        tool: ToolContext[Any],
+        argv: Annotated[list[str], Field(min_length=1, max_length=4096)],
+        cwd: str = ".",
+        timeout: Annotated[float, Field(gt=0, le=600)] = 30,
+    ) -> ToolResult:
+        """Run one program, with no input. There is no shell, so no pipes, redirection, globs or variables.
+
+        Args:
+            argv: The program and then each argument, such as ["ls", "-l", "src"].
+            cwd: The folder to run in, within the workspace.
+            timeout: Seconds after which it is killed.
+        """
+        unasked = self._unasked.pop(tool.call_id, None) == hash((*argv, cwd))
+        command, risk = await self._plan(argv, cwd, timeout)
+        if unasked and risk in self._gated:
+            raise rejected("The command has come to need approval since it was checked.", "Call it again.")
+        confined = await self._sandbox.confine(command) if self._sandbox else command
+        shown = {"argv": command.argv, "cwd": str(command.cwd), "timeout": command.timeout, "risk": risk}
+        self._events.publish(BashInvoked.of(tool.run, call_id=tool.call_id, **shown))
+        began, outcome = monotonic(), "cancelled"
+        facts: dict[str, Any] = {}
+        try:
+            end = await self.processes.run(confined)
+            outcome = "timeout" if end.timed_out else "signalled" if end.signal else "exited"
+            facts = {"exit_code": end.exit_code, "signal": end.signal, "truncated": end.truncated}
+        except Exception:
+            outcome = "failed"
+            raise
+        finally:
+            took = round(monotonic() - began, 3)
+            done = BashCompleted.of(tool.run, call_id=tool.call_id, outcome=outcome, seconds=took, **facts)
+            self._events.publish(done)
+        result = {"stdout": end.stdout, "stderr": end.stderr, **facts, "timed_out": end.timed_out, "duration": took}
+        return ToolResult(to_json(result).decode(), end.timed_out, "timeout" if end.timed_out else None)
+
+    async def _plan(self, argv: list[str], cwd: str, timeout: float) -> tuple[BashCommand, str]:
+        capabilities.require("processes", "The bash tool")
+        capabilities.require("process_groups", "The bash tool")
+        env = {name: text for name, text in os.environ.items() if any(fnmatchcase(name, p) for p in self._passed)}
+        # A relative entry would find programs in `cwd`.
+        env["PATH"] = os.pathsep.join(filter(os.path.isabs, os.get_exec_path(env))) or os.defpath
+        command = self._checked(BashCommand(tuple(argv), Path(cwd), timeout, env))
+        for name, policy in self._policies:
+            try:
+                answer = policy(command)
+                command = self._checked(await answer if inspect.isawaitable(answer) else answer)
+            except Exception as error:
+                raise ParError.wrap(error, f"The policy {name}", code="policy_failed")  # noqa: B904
+        return assess(self._workspace, command)
+
+    def _checked(self, command: object) -> BashCommand:
+        if not isinstance(command, BashCommand) or isinstance(command.argv, str):
+            remedy = "Return a BashCommand whose argv is a tuple, or raise a ParError."
+            raise ParError("A policy returned no command.", code="policy_failed", remedy=remedy)
+        text = "".join(command.argv)
+        if not text or "\0" in text or len(text) > MAX_CHARACTERS:
+            remedy = f"Name a program, leave out NUL characters, and stay within {MAX_CHARACTERS:,} characters."
+            raise ParError("`argv` is unusable.", code="invalid_arguments", remedy=remedy)
+        cwd = self._workspace.admit(command.cwd)
+        if not os.path.isdir(cwd):
+            raise ParError(f"{cwd} is not a folder.", code="invalid_arguments", remedy="Set `cwd` to one that exists.")
+        return replace(command, argv=tuple(command.argv), cwd=cwd)
+
+
+def _load(name: str, root: Path) -> BashPolicy:
+    if str(root) not in sys.path:
+        sys.path.append(str(root))  # as for a plugin that is named so
+    try:
+        policy: BashPolicy = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise ParError.wrap(error, f"Loading the policy {name}", code="policy_failed")  # noqa: B904
+    if not callable(policy):
+        raise ParError(f"The policy {name} cannot be called.", code="policy_failed", remedy="Name a function.")
+    return policy
+
+
+@plugin(requires=["tools", "events"])
+def bash(ctx: Context, config: Config) -> None:
+    shell = Shell(ctx, config)
+    ctx.on_stop(shell.processes.stop)
+    ctx.tools.register(shell.bash, timeout=math.inf, approval=shell.needs_approval)

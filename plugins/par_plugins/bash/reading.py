@@ -1,0 +1,138 @@
+"""The allow-lists: programs that only read, and the options with which that stays true."""
+
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from par_host import BashCommand, ParError
+from par_plugins.support.workspace import Workspace
+
+# An option that ends in "=" takes a value, which is never a path. Nothing here follows links that it finds in a folder.
+LOCAL = {
+    "cat": "-n -b -s -A -E -T -v",
+    "cut": "-b= -c= -d= -f= -s",
+    "diff": "-u -U= -q -w -b -i",
+    "du": "-a -c -h -k -s -d=",
+    "echo": "",
+    "find": "-name= -iname= -path= -ipath= -regex= -type= -size= -mtime= -mmin= -maxdepth= -mindepth= -empty -print "
+    "-print0 -prune -not -a -o ! ( )",
+    "grep": "-E -F -H -I -L -c -h -i -l -n -o -q -r -s -v -w -x -A= -B= -C= -e= -m= --include= --exclude= "
+    "--exclude-dir=",
+    "head": "-c= -n= -q",
+    "ls": "-1 -A -F -R -S -a -d -h -l -r -t",
+    "pwd": "-P",
+    "sort": "-b -f -h -n -r -s -u -V -k= -t=",
+    "stat": "-c=",
+    "tail": "-c= -n= -q",
+    "uniq": "-c -d -i -u",
+    "wc": "-c -l -m -w",
+}
+_CHANGES = "-p -w --stat --name-only --name-status"
+_HISTORY = f"{_CHANGES} -n= --oneline --graph --all --author= --grep= --since= --until="
+GIT = {
+    "diff": f"{_CHANGES} --cached --staged",
+    "log": _HISTORY,
+    "ls-files": "-c -m -o --exclude-standard",
+    "show": _HISTORY,
+    "status": "-b -s --branch --porcelain --short",
+}
+_GIT_SETTINGS = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never", "log.showSignature=false")
+_CURL = "-f -i -I -L -s -S"
+
+
+def rejected(cause: str, remedy: str) -> ParError:
+    return ParError(cause, category="permission_denied", code="command_rejected", remedy=remedy)
+
+
+def read_only(workspace: Workspace, command: BashCommand, *, network: bool) -> BashCommand:
+    name, known = command.argv[0], [*LOCAL, "git", *(["curl"] if network else [])]
+    if name not in known:
+        raise rejected(f"{name[:200]!r} is not a read-only program.", f"Use one of: {', '.join(known)}.")
+    if name in LOCAL:
+        plain_reading(workspace, command)
+        return command
+    _check_program(workspace, command)
+    return replace(command, argv=_git(workspace, command) if name == "git" else _curl(command))
+
+
+def plain_reading(workspace: Workspace, command: BashCommand) -> BashCommand:
+    """The command, kept out of private files, if it is one of `LOCAL` and reads only the workspace. Else it raises."""
+    name, *words = command.argv
+    _check_program(workspace, command)
+    if name == "echo":
+        return command
+    options, paths, end = _parse(name, words, LOCAL[name])
+    if name == "grep" and "-e" not in options:
+        paths = paths[1:]
+    admitted = [workspace.admit(command.cwd / path) for path in paths]
+    if name == "uniq" and len(paths) > 1:
+        raise rejected("uniq would write to its second file.", "Give it one.")
+    if name == "diff" and any(path.is_dir() for path in admitted):
+        raise rejected("diff would follow the links in a folder.", "Compare two files.")
+    if name == "grep" and "-r" in options:
+        private = ("--exclude=.env", "--exclude=.env.*", "--exclude-dir=.env", "--exclude-dir=.par")
+        return replace(command, argv=(name, *words[:end], *private, *words[end:]))
+    return command
+
+
+def _check_program(workspace: Workspace, command: BashCommand) -> None:
+    if found := shutil.which(command.argv[0], path=command.env.get("PATH")):
+        places = (Path(found).parent.resolve(), Path(found).resolve())
+        if any(place.is_relative_to(root) for place in places for root in workspace.roots):
+            raise rejected(f"{found} is a program inside the workspace.", "Use another program.")
+
+
+def _parse(name: str, words: list[str], allowed: str) -> tuple[set[str], list[str], int]:
+    """The options, the operands, and the index at which options end."""
+    known, options, operands = allowed.split(), set[str](), list[str]()
+    queue = iter(enumerate(words))
+    for index, word in queue:
+        if word == "--" and name != "find":
+            return options, operands + words[index + 1 :], index
+        if word not in known and (word == "-" or not word.startswith("-")):
+            operands.append(word)
+            continue
+        if operands and name not in ("find", "git", "grep"):  # some systems would take it for a file
+            raise rejected(f"The option {word[:200]!r} comes after an operand.", "Put options first.")
+        if name in ("git", "head", "tail") and re.fullmatch(r"-[0-9]+", word):
+            continue
+        if name == "find":
+            parts = [(word, "")]
+        elif word.startswith("--"):
+            parts = [(word.partition("=")[0], "=" * ("=" in word))]
+        else:
+            parts = [(f"-{letter}", word[at + 2 : at + 3]) for at, letter in enumerate(word[1:200])]
+        for option, attached in parts:
+            options.add(option)
+            if f"{option}=" in known and not option.endswith("="):
+                if not attached and next(queue, None) is None:
+                    raise rejected(f"The option {option} lacks its value.", "Give one.")
+                break
+            if option not in known or option.endswith("=") or attached == "=" or len(word) > 200:
+                listed = allowed.replace("=", "")
+                raise rejected(f"{name} may not be given {option[:200]!r}.", f"Its read-only options are: {listed}")
+    return options, operands, len(words)
+
+
+def _git(workspace: Workspace, command: BashCommand) -> tuple[str, ...]:
+    action, *words = command.argv[1:] or ("",)
+    if action not in GIT:
+        raise rejected(f"git may not be given {action[:200]!r}.", f"Begin with one of: {', '.join(GIT)}.")
+    for operand in _parse("git", words, GIT[action])[1]:
+        for path in (operand, operand.rpartition(":")[2]):  # as in HEAD:path
+            workspace.admit(command.cwd / path)
+    top = next((folder for folder in (command.cwd, *command.cwd.parents) if (folder / ".git").exists()), None)
+    if top is None or not any(top.is_relative_to(root) for root in workspace.roots):
+        raise rejected("No git repository within the workspace holds `cwd`.", "Set `cwd` to a folder of one.")
+    settings = [word for setting in _GIT_SETTINGS for word in ("-c", setting)]
+    plain = ("--no-ext-diff", "--no-textconv") if action in ("diff", "log", "show") else ()
+    place = (f"--git-dir={top / '.git'}", f"--work-tree={top}")
+    return ("git", "--no-pager", "--no-optional-locks", *place, *settings, action, *plain, *words)
+
+
+def _curl(command: BashCommand) -> tuple[str, ...]:
+    words = list(command.argv[1:])
+    if not all(url.startswith(("http://", "https://")) for url in _parse("curl", words, _CURL)[1]):
+        raise rejected("curl may only get web addresses.", "Begin each with http:// or https://.")
+    return ("curl", "-q", "--globoff", "--proto", "=http,https", *words)
