@@ -131,6 +131,7 @@ from par_host.services.sessions import (
     check_name,
     now_ms,
 )
+from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
 from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
 
 __all__ = [
@@ -237,6 +238,11 @@ __all__ = [
     "SessionTip",
     "ShutdownCompleted",
     "ShutdownInitiated",
+    "Skill",
+    "SkillActivated",
+    "SkillDeactivated",
+    "SkillProblem",
+    "SkillService",
     "Step",
     "StepStarted",
     "StorageChanges",

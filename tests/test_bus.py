@@ -296,6 +296,20 @@ async def a_handoff_to_a_long_typed_answer(watch):
         await watch(host).agents.invoke("b", "Go")
 
 
+@emits("bash/invoked", "bash/completed")
+async def a_command(watch):
+    async with agent_host(bash="bash") as host:
+        await watch(host).tools.call("bash", {"argv": ["pwd"]})
+
+
+@emits("skill/activated", "skill/deactivated")
+async def a_skill(watch):
+    tree = {"services": {"session_storage": {"use": "memory"}}, "plugins": {"skills": {"discover": False}}}
+    async with Host.from_dict(tree) as host:
+        await watch(host).get("skills").activate("translator", "s")
+        await host.get("skills").deactivate("translator", "s")
+
+
 @emits("session/deleted")
 async def a_deletion(watch):
     async with agent_host("one") as host:

@@ -28,6 +28,12 @@ def load(model: type[M], table: dict[str, Any], at: Key, composition: Compositio
     return typing.cast(M, _anchored(config, at, lambda key: composition.origin(key).folder))
 
 
+def as_table(base: BaseModel | None, given: Any) -> Any:
+    """An option that is neither a table nor a switch is the value of the key that the model names as `shorthand`."""
+    key = getattr(type(base), "shorthand", None)
+    return {key: given} if key and not isinstance(given, Mapping | bool) else given
+
+
 def overlay(base: M, given: Mapping[str, Any], name: str, root: Path) -> M:
     """`base` with these keys replaced. Its paths are absolute already, and new ones start at `root`."""
     model = type(base)

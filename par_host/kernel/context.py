@@ -97,7 +97,7 @@ class Context(ServiceAccess):
 
     def options(self, options: Mapping[str, Any], base: M) -> M:
         """The plugin's config with what a run's `options` say to this mount laid over it."""
-        given = options.get(self.name)
+        given = config.as_table(base, options[self.name]) if self.name in options else None
         return config.overlay(base, given, self.name, self.root) if given and isinstance(given, Mapping) else base
 
     def check_options(self, options: Mapping[str, Any]) -> None:
@@ -107,6 +107,7 @@ class Context(ServiceAccess):
             if not mounts and given is not False:
                 known = [mount.name for mount in self._mounts if mount.section == "plugins"]
                 raise ParError.unknown("plugin", name, known, "`options` are keyed by the name of a mounted plugin.")
+            given = config.as_table(mounts[-1].config, given) if mounts else given
             if isinstance(given, Mapping):
                 config.overlay(mounts[-1].config or NoConfig(), given, name, self.root)
             elif not isinstance(given, bool):

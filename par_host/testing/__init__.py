@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from par_host.testing.agents import AgentsContract as AgentsContract
     from par_host.testing.approvals import ApprovalsContract as ApprovalsContract
     from par_host.testing.events import EventsContract as EventsContract
+    from par_host.testing.mcp import McpContract as McpContract
     from par_host.testing.model_provider import ModelProviderContract as ModelProviderContract
     from par_host.testing.model_provider import WantedReply as WantedReply
     from par_host.testing.model_provider import serve_http as serve_http
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from par_host.testing.providers import ProvidersContract as ProvidersContract
     from par_host.testing.query import SessionQueryContract as SessionQueryContract
     from par_host.testing.sessions import SessionsContract as SessionsContract
+    from par_host.testing.skills import SkillsContract as SkillsContract
     from par_host.testing.storage import StorageContract as StorageContract
     from par_host.testing.tools import ToolsContract as ToolsContract
 
@@ -26,6 +28,7 @@ _SUITES = {
     "AgentsContract": "agents",
     "ApprovalsContract": "approvals",
     "EventsContract": "events",
+    "McpContract": "mcp",
     "ProvidersContract": "providers",
     "ToolsContract": "tools",
     "ModelProviderContract": "model_provider",
@@ -34,6 +37,7 @@ _SUITES = {
     "serve_http": "model_provider",
     "SessionQueryContract": "query",
     "SessionsContract": "sessions",
+    "SkillsContract": "skills",
     "StorageContract": "storage",
 }
 

@@ -1,0 +1,144 @@
+"""What skills do to a run. All of it follows from the run's options and its log, so runs share nothing."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from par_host import (
+    Context,
+    ParError,
+    Projection,
+    RunContext,
+    Skill,
+    SkillActivated,
+    SkillDeactivated,
+    Step,
+    ToolContext,
+    ToolRequest,
+    ToolResult,
+    Turn,
+)
+from par_plugins.skills import files
+from par_plugins.skills.config import Config
+from par_plugins.skills.library import Library, Shelf
+from par_plugins.skills.service import State
+
+TOOL = "load_skill"
+
+
+class Runs:
+    def __init__(self, ctx: Context, config: Config, library: Library, projection: Projection[State]) -> None:
+        self._ctx, self._config, self._library, self._projection = ctx, config, library, projection
+
+    async def prepare_turn(self, turn: Turn) -> None:
+        run, shelf = turn.run, await self._library.scan()
+        state = await self._state(run)
+        goes_on = run.resumed or (run.session and run.session.turn and run.session.turn.status == "running")
+        said = [*(state.said if goes_on else ()), *(part for part in turn.input if isinstance(part, str))]
+        active = self._active(run, shelf, State(state.stored, said=said))
+        for id in state.loaded if goes_on else ():
+            shelf.get(id)  # refuse a resume before its waiting calls are used up
+        texts = [await asyncio.to_thread(_presented, skill) for skill in active]
+        overrides = [skill.instructions for skill in active if skill.instructions]
+        turn.instructions = _joined(overrides[-1] if overrides else turn.instructions, *texts)
+        turn.tools = [tool for tool in turn.tools if tool.name != TOOL]
+        if _on_offer(shelf, active) or any([await asyncio.to_thread(files.bundled, skill) for skill in active]):
+            turn.tools += self._ctx.tools.list([TOOL])
+
+    async def prepare_step(self, step: Step) -> None:
+        run, shelf, state = step.run, await self._library.latest(), await self._state(step.run)
+        active = self._active(run, shelf, state)
+        before, now = set(state.in_force), {skill.id for skill in active} | state.loaded
+        if now != before:
+            step.session.append("skills/applied", {"skills": sorted(now)})
+            for kind, ids in (SkillDeactivated, before - now), (SkillActivated, now - before):
+                for id in sorted(ids):
+                    self._ctx.events.publish(kind.of(run, skill=id))
+        filters = _filters(shelf, now)
+        step.tools = [
+            tool
+            for tool in step.tools
+            if (not state.generate if tool.name == TOOL else all(skill.allows(tool.name) for skill in filters))
+        ]
+        if (offer := _on_offer(shelf, active)) and any(tool.name == TOOL for tool in step.tools):
+            lines = "\n".join(f"- {skill.id}: {skill.description}" for skill in offer)
+            lead = f"When one of these skills fits the task, first call {TOOL} with its id to read its instructions."
+            step.instructions = _joined(step.instructions, f"{lead}\n{lines}")
+
+    async def wrap_tool_call(
+        self, call: ToolRequest, call_next: Callable[[ToolRequest], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        run = call.run
+        if call.name != TOOL and (run.agent or self._ctx.name in run.options):
+            shelf, state = await self._library.latest(), await self._state(run)
+            ids = {skill.id for skill in self._active(run, shelf, state)} | state.loaded
+            loading = list(_being_loaded(run))
+            ids |= {skill.id for skill in _on_offer(shelf, ()) if skill.id in loading}
+            for skill in _filters(shelf, ids):
+                if not skill.allows(call.name):
+                    cause = f"The skill {skill.id!r} does not allow the tool {call.name!r}. Go on without it."
+                    return ToolResult(cause, True, "permission_denied")
+        return await call_next(call)
+
+    async def load_skill(self, id: str, call: ToolContext[Any], file: str = "") -> str:
+        """Read a skill's instructions, or one of the files that come with it.
+
+        Args:
+            id: The skill's id.
+            file: A path that its instructions list. Leave it out for the instructions themselves.
+        """
+        run, shelf, state = call.run, await self._library.latest(), await self._state(call.run)
+        within_reach = {skill.id: skill for skill in (*_on_offer(shelf, ()), *self._active(run, shelf, state))}
+        if (skill := within_reach.get(id)) is None:
+            raise ParError.unknown("skill", id, within_reach)
+        text = await (
+            asyncio.to_thread(files.read_bundled, skill, file) if file else asyncio.to_thread(_presented, skill)
+        )
+        if run.session and id not in state.loaded:
+            run.session.append("skills/loaded", {"skill": id})
+        return text
+
+    async def _state(self, run: RunContext) -> State:
+        return await self._projection.state(run.session) if run.session else State()
+
+    def _active(self, run: RunContext, shelf: Shelf, state: State) -> list[Skill]:
+        """Those that a keyword set off, then those that were named."""
+        config = self._ctx.options(run.options, self._config)
+        if config is not self._config and any(v != getattr(self._config, k) for k, v in config if k != "active"):
+            remedy = "Set the other keys in the composition."
+            raise ParError("A run may set only the skills that are `active`.", code="invalid_options", remedy=remedy)
+        named = {*config.active, *state.stored}
+        triggered = [
+            skill
+            for skill in shelf.skills.values()
+            if skill.id not in named and any(word in text for word in skill.keywords for text in state.said)
+        ]
+        return [*triggered, *map(shelf.get, sorted(named))]
+
+
+def _filters(shelf: Shelf, ids: Iterable[str]) -> list[Skill]:
+    return [*map(shelf.get, sorted(ids)), *(skill for skill in shelf.skills.values() if skill.trigger == "auto")]
+
+
+def _on_offer(shelf: Shelf, active: Sequence[Skill]) -> list[Skill]:
+    return [skill for skill in shelf.skills.values() if skill.trigger != "manual" and skill not in active]
+
+
+def _being_loaded(run: RunContext) -> Iterator[object]:
+    """Calls of one response run at once, and none may outrun a load beside it."""
+    for call in run.session.surface.pending if run.session else ():
+        if call.name == TOOL:
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                yield json.loads(call.arguments)["id"]
+
+
+def _presented(skill: Skill) -> str:
+    names = files.bundled(skill)
+    listing = f"Files that {TOOL} can read for this skill: {', '.join(names)}" if names else ""
+    return _joined(f"# Skill: {skill.id}", skill.body or skill.description, listing)
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
