@@ -1,0 +1,68 @@
+"""The program that `McpContract` connects to: an MCP server on standard input and output, which needs no SDK."""
+
+import json
+import os
+import sys
+from typing import Any
+
+NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
+FORM = {"type": "object", "properties": {"name": {"type": "string"}, "size": {"type": "integer", "default": 3}}}
+TOOLS = {"add": NUMBERS, "ask": {"type": "object"}, "fail": {"type": "object"}, "quit": {"type": "object"}}
+
+
+def send(**message: Any) -> None:
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def text(value: object) -> dict[str, str]:
+    return {"type": "text", "text": str(value)}
+
+
+def call(tool: str, arguments: Any) -> dict[str, Any]:
+    if tool == "add":
+        return {"content": [text(arguments["a"] + arguments["b"])]}
+    if tool == "ask":
+        send(id="form", method="elicitation/create", params={"message": "Who?", "requestedSchema": FORM})
+        reply = next(message for message in map(json.loads, sys.stdin) if message.get("id") == "form")
+        return {"content": [text(json.dumps(reply.get("result")))]}
+    if tool == "quit":
+        sys.exit(1)
+    return {"content": [text("It broke.")], "isError": True}
+
+
+def answer(method: str, params: Any) -> dict[str, Any] | None:
+    match method:
+        case "initialize":
+            return {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {"tools": {}, "resources": {}, "prompts": {}},
+                "serverInfo": {"name": "tiny", "version": "1"},
+            }
+        case "ping":
+            return {}
+        case "tools/list":
+            return {"tools": [{"name": name, "inputSchema": schema} for name, schema in TOOLS.items()]}
+        case "tools/call":
+            return call(params["name"], params.get("arguments"))
+        case "resources/list":
+            return {"resources": [{"uri": "tiny://pid", "name": "pid"}]}
+        case "resources/templates/list":
+            return {"resourceTemplates": []}
+        case "resources/read" if params["uri"] == "tiny://pid":
+            return {"contents": [{"uri": "tiny://pid", "text": str(os.getpid())}]}
+        case "prompts/list":
+            return {"prompts": [{"name": "greet", "arguments": [{"name": "who", "required": True}]}]}
+        case "prompts/get":
+            who = (params.get("arguments") or {}).get("who")
+            return {"messages": [{"role": "user", "content": text(f"Greet {who}.")}]}
+    return None
+
+
+if __name__ == "__main__":
+    for request in map(json.loads, sys.stdin):
+        if "id" not in request:
+            continue
+        if (result := answer(request["method"], request.get("params"))) is None:
+            send(id=request["id"], error={"code": -32601, "message": "There is no such thing."})
+        else:
+            send(id=request["id"], result=result)
