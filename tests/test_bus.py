@@ -1,8 +1,10 @@
 import asyncio
+import sys
 import time
 from contextlib import suppress
 from importlib.metadata import distribution
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -325,7 +327,27 @@ async def a_hosts_life(watch):
             deprecated(since="1.1", removed_in="2.0", use="another")(lambda: None)()
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@emits(
+    "mcp/tool_invoked",
+    "mcp/server_failed",
+    "mcp/tool_completed",
+    "mcp/server_started",
+    "mcp/resource_read",
+    "mcp/prompt_rendered",
+    "mcp/server_stopped",
+)
+async def an_mcp_server(watch):
+    script = Path(__file__).parent / "mcp_client" / "raw_server.py"
+    servers = {"s": {"command": sys.executable, "args": ["-IS", str(script)]}}
+    async with Host.from_dict({"plugins": {"mcp": {"servers": servers}}}) as host:
+        await watch(host).tools.call("mcp__s__crash")
+        await host.get("mcp").read_resource("s", "note://a")
+        await host.get("mcp").render_prompt("s", "p")
+
+
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(each, marks=[pytest.mark.real] if each is an_mcp_server else []) for each in SCENARIOS]
+)
 async def test_a_scenario_emits_its_events_in_order(scenario):
     seen = []
     await scenario(lambda host: host.events.subscribe(Event, seen.append) and host)

@@ -17,6 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from par_host import ParError, RunContext
 from par_plugins.mcp.config import revealed
 from par_plugins.mcp.content import pages
+from par_plugins.mcp.listing import sift
 from par_plugins.mcp.process import Process
 from par_plugins.mcp.web import Web
 
@@ -46,7 +47,7 @@ class Connection:
         self._secrets = sorted(parts, key=len, reverse=True)
         self._scope = anyio.CancelScope()
         self._client: Client | None = None
-        self._runs: list[RunContext | None] = []
+        self._runs: dict[object, RunContext | None] = {}
         self._settled, self._over, self._stale = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self.cause: str | None = None
         """Why it is ending, once it is."""
@@ -87,7 +88,7 @@ class Connection:
 
     async def request(self, send: Callable[[Client], Awaitable[T]], run: RunContext | None) -> T:
         client = await self.ready()
-        self._runs.append(run)
+        self._runs[key := object()] = run
         token = _caller.set(run)
         try:
             return await send(client)
@@ -106,7 +107,7 @@ class Connection:
             raise self._copy_of_error(session_expired=forgotten) from None
         finally:
             _caller.reset(token)
-            self._runs.remove(run)
+            del self._runs[key]
 
     async def _serve(self) -> None:
         config = self._server.config
@@ -118,6 +119,7 @@ class Connection:
                     mode="legacy" if config.kind == "sse" else "auto",
                     client_info=_IDENTITY,
                     cache=None,
+                    middleware=[sift],
                     validate_tool_results=False,
                     message_handler=self._notice,
                     elicitation_callback=self._elicit,
@@ -166,8 +168,8 @@ class Connection:
 
     async def _elicit(self, context: object, params: Any) -> types.ElicitResult:
         run = _caller.get()
-        if run is None and len({id(each) for each in self._runs}) == 1:
-            run = self._runs[0]
+        if run is None and len(calling := {id(each): each for each in self._runs.values()}) == 1:
+            [run] = calling.values()
         try:
             values = await self._server.elicit(params.message, params.requested_schema, run)
             return types.ElicitResult(action="decline" if values is None else "accept", content=values)
@@ -182,7 +184,7 @@ class Connection:
             if link.exit_code is not None:
                 cause, details["exit_code"] = f"it exited with code {link.exit_code}", link.exit_code
             if lines := self._hide(link.stderr.decode(errors="replace")).strip().splitlines()[-10:]:
-                words = f" Its last lines on stderr: {' | '.join(line.strip()[:300] for line in lines)}"
+                words = f" Its last lines on stderr: {' | '.join(line.strip()[:300] for line in lines).rstrip('.')}."
         elif link.refusal:
             cause = f"it answered {link.refusal}"
         if self._client:

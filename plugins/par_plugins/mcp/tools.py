@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from par_host import McpToolCompleted, McpToolInvoked, ParError, ToolContext, ToolResult
 from par_plugins.mcp.content import tool_result
+from par_plugins.mcp.listing import MALFORMED
 from par_plugins.mcp.names import tool_name
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Tools:
         server, rule = self._server, self._server.config.approval
         name = tool_name(server.name, tool.name)
         try:
+            if fault := (tool.meta or {}).get(MALFORMED):
+                raise ParError(fault)
             server.ctx.tools.register(
                 self._caller(tool.name),
                 name=name,
