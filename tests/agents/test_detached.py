@@ -222,3 +222,13 @@ async def test_a_reader_that_begins_late_still_gets_the_deltas_of_a_started_run(
         run = await host.agents.start("a", "go")
         await run.result()
         assert [event.text async for event in run if event.type == "text_delta"] == ["two ", "words"]
+
+
+async def test_two_repeats_of_a_request_that_another_host_runs_both_follow_it():
+    gate, quick = Gate(), {"agents": {"poll_interval": 0.01}}
+    async with running(call("wait"), "once", tools=[gate.wait]) as (first, _), running(services=quick) as (second, _):
+        await first.agents.start("a", "go", request_id="r")
+        await gate.entered.wait()
+        views = await asyncio.gather(*(second.agents.start("a", "go", request_id="r") for _ in "12"))
+        gate.opened.set()
+        assert [(await view.result()).text for view in views] == ["once", "once"]

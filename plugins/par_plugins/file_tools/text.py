@@ -87,7 +87,8 @@ def _decode(data: bytes) -> Text:
         halves = {"utf-16-le": head[1::2], "utf-16-be": head[::2]}
         encodings = [name for name, high in halves.items() if high.count(0) > len(high) / 2]
     else:
-        encodings = ["utf-8", "cp1252"]
+        # Valid multi-byte text shows a damaged file to be UTF-8. As Windows-1252 it would read as nonsense.
+        encodings = ["utf-8", "cp1252"] if data.decode(errors="ignore").isascii() else ["utf-8"]
     for encoding in encodings:
         try:
             content = data[len(bom) :].decode(encoding)
@@ -95,4 +96,8 @@ def _decode(data: bytes) -> Text:
             continue
         if "\0" not in content and (bom or encoding == "utf-8" or not _CONTROLS.search(content, 0, 4096)):
             return Text(content, encoding, bom)
-    raise Refusal("binary_file", "It is binary.", "Only text in UTF-8, UTF-16 or Windows-1252 can be used.")
+    raise Refusal(
+        "binary_file",
+        "It is binary, or its encoding is damaged.",
+        "Only text in UTF-8, UTF-16 or Windows-1252 can be used.",
+    )

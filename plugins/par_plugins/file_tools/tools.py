@@ -112,6 +112,8 @@ class FileTools:
         """
         with _explained(path):
             real = Workspace(self._roots).admit(path)
+            if path.endswith(("/", "\\")):
+                raise Refusal("not_a_file", "It names a folder.", "Name a file in it, and set create_dirs to true.")
             if not real.parent.exists():
                 if not create_dirs:
                     raise Refusal("file_not_found", "Its folder does not exist.", "Set create_dirs to true.")

@@ -155,10 +155,13 @@ class Agents:
                 assert request_id
                 start = await running_turn(self._shared, call, journal.digest(request_id, agent, parts_of(input)))
                 if start is not None and call.session is None:
+                    call.runs_elsewhere = start
                     call.task.cancel()
-                    return Detached(self._shared, call.session_id, call.scope, start)
+                    break
         finally:
             waiting.cancel()
+        if call.runs_elsewhere is not None:
+            return Detached(self._shared, call.session_id, call.scope, call.runs_elsewhere)
         if not begun.is_set():
             await outcome(call.task)  # it was refused, or its result was there already
         assert call.turn_start is not None

@@ -68,6 +68,8 @@ class Call:
     turn_start: int | None = None
     begun: asyncio.Event | None = None
     """For `start`: set once the input is durable."""
+    runs_elsewhere: int | None = None
+    """The start of the turn, if it was given up because another host is running the same request."""
     repeats: "Call | None" = None
     """The call with the same request that was running here when this one came."""
     task: "asyncio.Task[RunResult[Any]]" = field(init=False)
