@@ -8,6 +8,6 @@ class TestLog(testing.SessionsContract):
     def mount(self):
         return {"use": "log"}
 
-    @pytest.fixture(params=["memory", "sqlite"])
+    @pytest.fixture(params=["memory", pytest.param("sqlite", marks=pytest.mark.real)])
     def storage(self, request):
         return {"use": request.param}

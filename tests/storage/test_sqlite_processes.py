@@ -18,6 +18,8 @@ PROGRAM = """
 import asyncio, os, sys
 from par_host.testing.storage.harness import *
 
+pytestmark = pytest.mark.real
+
 async def main():
     global running
     running = opened({"use": "sqlite"})

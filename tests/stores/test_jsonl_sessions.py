@@ -2,6 +2,8 @@ import pytest
 
 from par_host import testing
 
+pytestmark = pytest.mark.real
+
 
 @pytest.mark.real
 class TestSessionsOnJsonl(testing.SessionsContract):
