@@ -75,6 +75,8 @@ class Library:
                 problems.append(SkillProblem(folder, f"The folder cannot be read: {error.strerror}."))
             return []
         own = [folder / name for name in names if name.lower() == "skill.md"]
+        if not own and (misnamed := [name for name in names if name.lower() == "skill.md.txt"]):
+            problems.append(SkillProblem(folder / misnamed[0], "An editor added .txt to its name. Rename it SKILL.md."))
         if own or not top:
             return own
         return [path for name in names if name[0] != "." for path in self._files(folder / name, problems, top=False)]
