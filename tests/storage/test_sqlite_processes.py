@@ -14,11 +14,11 @@ import pytest
 from par_host.testing.storage.harness import contents, create, listed, opened, take
 
 SQLITE = {"use": "sqlite"}
+pytestmark = pytest.mark.real
+
 PROGRAM = """
 import asyncio, os, sys
 from par_host.testing.storage.harness import *
-
-pytestmark = pytest.mark.real
 
 async def main():
     global running
