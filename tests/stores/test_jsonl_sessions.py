@@ -2,8 +2,6 @@ import pytest
 
 from par_host import testing
 
-pytestmark = pytest.mark.real
-
 
 @pytest.mark.real
 class TestSessionsOnJsonl(testing.SessionsContract):
