@@ -25,6 +25,7 @@ from par_host.services.agents import (
 )
 from par_host.services.approvals import Approval, ApprovalHandler, ApprovalPolicy, ApprovalService
 from par_host.services.bash import BashCommand, BashCompleted, BashInvoked, BashPolicy
+from par_host.services.documents import DocumentLoader, DocumentPart, DocumentService, Ingested, Passage
 from par_host.services.events import (
     AgentHandedOff,
     ApprovalDecided,
@@ -68,9 +69,10 @@ from par_host.services.mcp import (
     McpToolCompleted,
     McpToolInvoked,
 )
+from par_host.services.memory import DEFAULT_COLLECTION, Memory, MemoryFields, MemoryService, MemoryUpserted, SearchMode
 from par_host.services.messages import Image, Input, Message, ToolCall, Usage
 from par_host.services.metrics import Health, MetricsService, Sample
-from par_host.services.providers import ModelProvider, ModelRequest, ModelResponse, ProviderService
+from par_host.services.providers import EmbeddingProvider, ModelProvider, ModelRequest, ModelResponse, ProviderService
 from par_host.services.runs import (
     AttemptReset,
     ChildEvent,
@@ -136,6 +138,7 @@ from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolSe
 
 __all__ = [
     "ALL_SCOPES",
+    "DEFAULT_COLLECTION",
     "DEFAULT_SCOPE",
     "LOG_VERSION",
     "PLUGIN_API",
@@ -165,6 +168,10 @@ __all__ = [
     "DeadLetter",
     "DeprecatedUsed",
     "DetachedRun",
+    "DocumentLoader",
+    "DocumentPart",
+    "DocumentService",
+    "EmbeddingProvider",
     "Event",
     "EventService",
     "Fault",
@@ -174,6 +181,7 @@ __all__ = [
     "Host",
     "Image",
     "Imported",
+    "Ingested",
     "Input",
     "InstalledPlugin",
     "Invocation",
@@ -194,6 +202,10 @@ __all__ = [
     "McpService",
     "McpToolCompleted",
     "McpToolInvoked",
+    "Memory",
+    "MemoryFields",
+    "MemoryService",
+    "MemoryUpserted",
     "Message",
     "MetricsService",
     "ModelFailed",
@@ -208,6 +220,7 @@ __all__ = [
     "OutputValidated",
     "Page",
     "ParError",
+    "Passage",
     "Plugin",
     "Projection",
     "ProjectionPort",
@@ -223,6 +236,7 @@ __all__ = [
     "RunResult",
     "Sample",
     "SearchHit",
+    "SearchMode",
     "SearchSessions",
     "SessionCompacted",
     "SessionDeleted",

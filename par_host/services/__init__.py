@@ -3,6 +3,7 @@
 from par_host.services.agents import AgentService
 from par_host.services.approvals import ApprovalService
 from par_host.services.events import EventService
+from par_host.services.memory import MemoryService
 from par_host.services.providers import ProviderService
 from par_host.services.session_query import SessionQueryService
 from par_host.services.session_storage import SessionStorage
@@ -16,6 +17,7 @@ PROTOCOLS: dict[str, type] = {
     "session_query": SessionQueryService,
     "approvals": ApprovalService,
     "providers": ProviderService,
+    "memory": MemoryService,
     "tools": ToolService,
     "agents": AgentService,
 }
@@ -32,5 +34,6 @@ class Services:
     session_query: SessionQueryService
     approvals: ApprovalService
     providers: ProviderService
+    memory: MemoryService
     tools: ToolService
     agents: AgentService

@@ -72,8 +72,15 @@ class ModelProvider(Protocol):
         """
 
 
+class EmbeddingProvider(Protocol):
+    """What a `[providers.<name>]` plugin may yield in place of a `ModelProvider`, or as well."""
+
+    async def embed(self, model_name: str, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """Make one attempt: a vector for each text, in order. Long computing belongs off the event loop."""
+
+
 class ProviderService(Protocol):
-    def register(self, name: str, provider: ModelProvider) -> Callable[[], None]:
+    def register(self, name: str, provider: ModelProvider | EmbeddingProvider) -> Callable[[], None]:
         """Serve the models "<name>/...". Returns the undo."""
 
     async def check(self, model: str) -> None:
@@ -81,3 +88,9 @@ class ProviderService(Protocol):
 
     async def complete(self, request: ModelRequest) -> ModelResponse:
         """Call a model through the `wrap_model_call` hooks, and give each of its tool calls a fresh id."""
+
+    async def embed(self, model: str, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """A vector for each text, in order and all of one length, asked for in batches.
+
+        Raises `embedding_unsupported` for a provider that has no `embed`.
+        """
