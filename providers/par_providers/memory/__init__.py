@@ -1,0 +1,1 @@
+"""The `memory` service, and the databases that it runs on."""
