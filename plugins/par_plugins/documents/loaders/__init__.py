@@ -1,0 +1,1 @@
+"""The built-in loaders: a module a format, each with `load(path)`."""
