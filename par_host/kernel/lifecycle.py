@@ -20,7 +20,7 @@ from par_host.kernel.mounts import Mount
 from par_host.kernel.plugin import missing_members
 from par_host.services import PROTOCOLS
 from par_host.services.events import Event, ShutdownCompleted, ShutdownInitiated
-from par_host.services.providers import ModelProvider
+from par_host.services.providers import EmbeddingProvider, ModelProvider
 
 SLOW_STOP = 10.0
 """Seconds after which a cleanup that still runs is named in the log."""
@@ -139,7 +139,8 @@ class Lifecycle:
         self._deprecations.check_config(mount.entries, (mount.provides or "",))
         instance = await teardown.enter_async_context(mount.plugin.running(ctx, mount.config))
         if mount.section == "providers":
-            _check_instance(instance, ModelProvider)
+            only_embeds = hasattr(instance, "embed") and not hasattr(instance, "complete")
+            _check_instance(instance, EmbeddingProvider if only_embeds else ModelProvider)
             ctx.on_stop(ctx.providers.register(mount.name, instance))
         elif name := mount.provides:
             _check_instance(instance, PROTOCOLS.get(name, mount.plugin.protocol))

@@ -1,7 +1,7 @@
 """The contract of the `providers` service, which finds a model and calls it through the hooks."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +40,21 @@ from par_host.testing.sessions.rig import OWN_IDS
 
 ROUTED = "The promise of routing (a request reaches its provider whole, and the response names who answered)"
 RESET = "The promise of attempts (calling `call_next` again emits `attempt_reset`, and nothing else does)"
+EMBEDDED = "The promise of embeddings (a vector for each text, in order, all of one length and finite)"
+
+
+class Ruler:
+    """It only embeds: first with the given answers, and then by each text's length."""
+
+    def __init__(self, *answers: Any) -> None:
+        self.answers, self.asked = list(answers), list[tuple[str, int]]()
+
+    async def embed(self, model_name: str, texts: Sequence[str]) -> Any:
+        self.asked.append((model_name, len(texts)))
+        answer = self.answers.pop(0) if self.answers else [[float(len(text)), 1.0] for text in texts]
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
 
 class Picky(ScriptedModel):
@@ -198,3 +213,45 @@ class ProvidersContract(ServiceContract):
             await cancel(call)
             assert never.cancelled(), "the provider was left running"
         same([getattr(event, "code", event.type) for event in events], ["model/requested", "cancelled"], "the events")
+
+    @promises(EMBEDDED)
+    async def test_many_texts_are_embedded_in_order_and_in_batches(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            host.providers.register("ruler", ruler := Ruler())
+            same(list(await host.providers.embed("ruler/org/m", [])), [], "the vectors of no texts")
+            same(ruler.asked, [], "calls made for no texts")
+            vectors = await host.providers.embed("ruler/org/m", ["x" * (n % 97) for n in range(2100)])
+        same([list(vector) for vector in vectors], [[n % 97, 1] for n in range(2100)], "the vectors")
+        same({name for name, _ in ruler.asked}, {"org/m"}, "the model's name as the provider got it")
+        assert 1 < len(ruler.asked) < 2100, "the texts were not asked for in batches"
+
+    @promises(EMBEDDED)
+    async def test_an_answer_that_is_no_vector_for_each_text_is_refused(self, rig: Rig) -> None:
+        seconds: list[Any] = [[1.0, 2.0], [], [float("nan")], [float("inf")], ["1"], None]
+        async with rig.host() as host:
+            for answer in [None, [[1.0]], [[1.0]] * 3, *([[1.0], second] for second in seconds)]:
+                undo = host.providers.register("ruler", Ruler(answer))
+                with refused("invalid_embedding", f"the answer {answer!r} for two texts"):
+                    await host.providers.embed("ruler/m", ["a", "b"])
+                undo()
+
+    @promises(ERRORS)
+    async def test_a_provider_is_asked_only_for_what_it_makes(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            host.providers.register("ruler", Ruler())
+            with refused("chat_unsupported", "a chat with a provider that only embeds"):
+                await host.providers.complete(ModelRequest("ruler/m", []))
+            with refused("embedding_unsupported", "an embedding from a provider that only chats"):
+                await host.providers.embed("mock/m", ["a"])
+
+    @promises(ERRORS)
+    async def test_an_embedding_is_tried_again_only_if_that_may_help_and_not_for_ever(self, rig: Rig) -> None:
+        busy = ParError("Later.", code="busy", retryable=True, details={"retry_after": 0})
+        async with rig.host() as host:
+            host.providers.register("ruler", Ruler(OSError("down"), busy))
+            with refused("provider_failed", "an embedding from a failing provider"):
+                await host.providers.embed("ruler/m", ["a"])
+            same(list((await host.providers.embed("ruler/m", ["a"]))[0]), [1, 1], "the vector after a retry")
+            host.providers.register("swamped", Ruler(*[busy] * 100))
+            with refused("busy", "an embedding from a provider that is always busy"):
+                await host.providers.embed("swamped/m", ["a"])

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
+from typing import TypeAlias, cast
 
 from par_host import (
     AttemptReset,
     Context,
+    EmbeddingProvider,
     ModelFailed,
     ModelProvider,
     ModelRequest,
@@ -21,20 +23,24 @@ from par_host import (
     new_id,
     plugin,
 )
+from par_providers.support import embedding
+
+Provider: TypeAlias = ModelProvider | EmbeddingProvider
 
 
 class ModelRegistry:
-    def __init__(self, ctx: Context, providers: dict[str, ModelProvider], owner: Context | None = None) -> None:
+    def __init__(self, ctx: Context, providers: dict[str, Provider], owner: Context | None = None) -> None:
         self._ctx, self._providers, self._owner = ctx, providers, owner
 
     def bind(self, owner: Context) -> "ModelRegistry":
         return ModelRegistry(self._ctx, self._providers, owner)
 
-    def register(self, name: str, provider: ModelProvider) -> Callable[[], None]:
+    def register(self, name: str, provider: Provider) -> Callable[[], None]:
         if not name or "/" in name:
             raise ParError(f"{name!r} cannot name a provider.", remedy="Choose a name with no slash.")
-        if not callable(getattr(provider, "complete", None)):
-            raise ParError(f"A {type(provider).__name__} is no model provider.", remedy="Implement complete(request).")
+        if not (_has(provider, "complete") or _has(provider, "embed")):
+            remedy = "Implement complete(request), or embed(model_name, texts)."
+            raise ParError(f"A {type(provider).__name__} is no model provider.", remedy=remedy)
         if name in self._providers:
             raise ParError(f"The provider {name!r} exists already.", code="duplicate_provider", remedy="Rename one.")
         self._providers[name] = provider
@@ -66,8 +72,18 @@ class ModelRegistry:
         message = replace(response.message, tool_calls=tuple(calls))
         return ModelResponse(message, response.finish, response.usage, response.model or request.model)
 
+    async def embed(self, model: str, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        if not _has(provider := self._find(model), "embed"):
+            raise ParError(
+                f"The provider of {model!r} makes no embeddings.",
+                category="unsupported",
+                code="embedding_unsupported",
+                remedy='Name a model of one that does, such as "onnx/all-MiniLM-L6-v2" or one of `openai`.',
+            )
+        return await embedding.embed(cast(EmbeddingProvider, provider), model, texts)
+
     async def _attempt(self, request: ModelRequest) -> ModelResponse:
-        provider, events, run, model = self._find(request.model), self._ctx.events, request.run, request.model
+        provider, events, run, model = self._find_chat(request.model), self._ctx.events, request.run, request.model
         if events.wants(ModelRequested):
             events.publish(ModelRequested.of(run, model=model))
         began = time.perf_counter()
@@ -93,7 +109,17 @@ class ModelRegistry:
             events.publish(ModelTruncated.of(run, model=model))
         return ModelResponse(message, finish, usage, model)
 
-    def _find(self, model: str) -> ModelProvider:
+    def _find_chat(self, model: str) -> ModelProvider:
+        if not _has(provider := self._find(model), "complete"):
+            raise ParError(
+                f"The provider of {model!r} only makes embeddings, so it cannot answer.",
+                category="unsupported",
+                code="chat_unsupported",
+                remedy="Name a chat model here, and this one as an `embedding_model`.",
+            )
+        return cast(ModelProvider, provider)
+
+    def _find(self, model: str) -> Provider:
         name, _, model_name = model.partition("/")
         if not (name and model_name):
             raise ParError(
@@ -103,6 +129,10 @@ class ModelRegistry:
             remedy = f"To use the model {model!r}, add a [providers.{name}] table to the composition."
             raise ParError.unknown("provider", name, self._providers, remedy)
         return self._providers[name]
+
+
+def _has(provider: Provider, method: str) -> bool:
+    return callable(getattr(provider, method, None))
 
 
 def _hand_on(request: ModelRequest, again: bool) -> ModelRequest:

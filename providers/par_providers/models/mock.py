@@ -1,5 +1,9 @@
 """`mock`: a model that answers from a list in the composition, for trying things out with no key and no network."""
 
+import math
+import re
+import zlib
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
@@ -7,6 +11,8 @@ from pydantic import BaseModel, Field, JsonValue, field_validator
 
 from par_host import Context, ModelRequest, ModelResponse, ParError, ToolCall, plugin
 from par_host.testing import ScriptedModel
+
+DIMENSIONS = 256
 
 
 class Part(BaseModel):
@@ -47,6 +53,9 @@ class Mock:
     async def complete(self, request: ModelRequest) -> ModelResponse:
         return await ScriptedModel(self._next).complete(request)
 
+    async def embed(self, model_name: str, texts: Sequence[str]) -> list[list[float]]:
+        return [_bag_of_words(model_name, text) for text in texts]
+
     def _next(self, request: ModelRequest) -> list[str | ToolCall]:
         if self._echo:
             return [next((m.text for m in reversed(request.messages) if m.role == "user" and not m.source), "")]
@@ -57,6 +66,15 @@ class Mock:
                 remedy=f"In [providers.{request.provider}], add to `replies` or set `repeat = true`.",
             )
         return [item for part in reply for item in part.scripted()]
+
+
+def _bag_of_words(model_name: str, text: str) -> list[float]:
+    """Texts that share words lie close. As with real models, those of two names do not compare."""
+    counts = [0.0] * DIMENSIONS
+    for word in re.findall(r"\w+", text.casefold()) or [""]:
+        counts[zlib.crc32(f"{word} {model_name}".encode(errors="replace")) % DIMENSIONS] += 1
+    length = math.hypot(*counts)
+    return [count / length for count in counts]
 
 
 @plugin
