@@ -80,6 +80,19 @@ def install_local_model():
         install_system_packages("libgomp1")
 
 
+def install_embedding_model():
+    """Embedding one text downloads the model, unless the hub's cache has it."""
+    install("onnx")
+    script = """
+import asyncio, pathlib
+from par_providers.models.onnx import Config, OnnxModels
+asyncio.run(OnnxModels(pathlib.Path(), Config()).embed("all-MiniLM-L6-v2", ["a"]))
+"""
+    with _lock() as lock:
+        if _run([BIN / "python", "-c", script], lock):
+            fail("The embedding model could not be fetched, for the reason above. Run this again to retry.")
+
+
 def find_program(program):
     """The one that `install_program` installed, or else the system's. None if there is neither."""
     if (PROGRAMS / program / "complete").exists():

@@ -7,6 +7,7 @@ from pydantic import Field
 from par_host import Context, ModelProvider, plugin
 from par_providers.support.chat_completions import ChatCompletions
 from par_providers.support.chat_request import SchemaMode
+from par_providers.support.embeddings_endpoint import WithEmbeddings
 from par_providers.support.wire_config import OPENAI, WireConfig, connected
 
 
@@ -27,9 +28,10 @@ class Config(WireConfig):
 
 @plugin
 async def openai(ctx: Context, config: Config) -> AsyncIterator[ModelProvider]:
-    def client(headers: dict[str, str]) -> ChatCompletions:
+    def client(headers: dict[str, str]) -> WithEmbeddings:
         cache = config.is_vendor if config.prompt_cache is None else config.prompt_cache
-        return ChatCompletions(**{**dict(config), "api_key": "", "headers": headers, "prompt_cache": cache})
+        chat = ChatCompletions(**{**dict(config), "api_key": "", "headers": headers, "prompt_cache": cache})
+        return WithEmbeddings(ctx.name, chat, config, headers)
 
     async with connected(ctx.name, config, client) as provider:
         yield provider

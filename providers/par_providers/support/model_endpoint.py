@@ -1,9 +1,11 @@
 """One model call over HTTP, whatever the protocol: a stream or a whole body in, a response or a typed error out."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from par_host import ModelResponse, ParError
@@ -12,7 +14,9 @@ from par_providers.support.sse import SseParser
 from par_providers.support.wire_errors import classify, excerpt
 from par_providers.support.wire_json import dumps, loads
 
+T = TypeVar("T")
 _MAX_ERROR_BYTES = 1 << 20
+_PARSE_INLINE_BYTES = 1 << 16
 _BLANK = b"\xef\xbb\xbf \t\r\n"  # with the byte-order mark
 
 
@@ -72,7 +76,7 @@ class ModelEndpoint:
 
     async def call(self, body: bytes, answer: Answer, *, provider: str) -> ModelResponse:
         reading = _Reading(self, answer, provider)
-        try:
+        with self._explained(reading, provider):
             try:
                 await self.pool.post(body, reading)
             except ParError as error:
@@ -80,6 +84,27 @@ class ModelEndpoint:
                 if reading.ok and not (answer.complete and error.retryable):
                     raise
             return reading.finish()
+
+    async def fetch(self, body: bytes, parse: Callable[[bytes], T], *, provider: str) -> T:
+        """For an answer that is never a stream. A large one is parsed in a thread."""
+        reading = _Body(self, provider)
+        with self._explained(reading, provider):
+            try:
+                await self.pool.post(body, reading)
+            except ParError:
+                if reading.ok:
+                    raise
+            data = reading.whole()
+            return await asyncio.to_thread(parse, data) if len(data) > _PARSE_INLINE_BYTES else parse(data)
+
+    async def aclose(self) -> None:
+        await self.pool.aclose()
+
+    @contextmanager
+    def _explained(self, reading: "_Body", provider: str) -> Iterator[None]:
+        try:
+            yield
+            return
         except ParError as error:
             failure = error
         except ServerError as error:
@@ -88,28 +113,23 @@ class ModelEndpoint:
             reason = excerpt(str(error), self.secrets)
             failure = reading.failure(f"ended its answer for the unknown reason {reason!r}", "unknown_finish_reason")
             failure.details["finish_reason"] = reason
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             failure = reading.unreadable()
         if request_id := reading.headers.get("x-request-id") or reading.headers.get("request-id"):
             failure.details["request_id"] = excerpt(request_id, self.secrets)
-        raise failure
-
-    async def aclose(self) -> None:
-        await self.pool.aclose()
+        raise failure from failure.__cause__  # the error being handled may quote a secret
 
 
-class _Reading:
-    """One response. Its first byte tells a stream from a whole body, since servers ignore `stream` and mislabel."""
+class _Body:
+    """One response, kept whole."""
 
-    def __init__(self, endpoint: ModelEndpoint, answer: Answer, provider: str) -> None:
+    def __init__(self, endpoint: ModelEndpoint, provider: str) -> None:
         self.ok = True
         self.headers: Mapping[str, str] = {}
-        self._endpoint, self._answer, self._provider = endpoint, answer, provider
+        self._endpoint, self._provider = endpoint, provider
         self._status = 0
-        self._events: SseParser | None = None
         self._body = bytearray()
         self._latest = b""
-        self._ended = False
         self._heard = 0.0
 
     def start(self, status: int, headers: Mapping[str, str]) -> None:
@@ -117,23 +137,12 @@ class _Reading:
         self._heard = monotonic()
 
     def feed(self, data: bytes) -> bool:
-        if self._events is None:
-            if not self._body:
-                data = data.lstrip(_BLANK)
-            if self._body or not self.ok or data[:1] in b"{[<":
-                self._body += data
-                self._mind_stall(progress=bool(data.strip()))
-                return not self.ok and len(self._body) > _MAX_ERROR_BYTES
-            self._events, self._latest = SseParser(), data
-        events = self._events.feed(data)
-        for name, self._latest in events:
-            if self._answer.event(name, self._latest):
-                self._ended = True
-                return True
-        self._mind_stall(progress=bool(events))
-        return False
+        self._body += data if self._body else data.lstrip(_BLANK)
+        self._mind_stall(progress=bool(data.strip()))
+        return not self.ok and len(self._body) > _MAX_ERROR_BYTES
 
-    def finish(self) -> ModelResponse:
+    def whole(self) -> bytes:
+        """The body, unless the status is that of an error."""
         if not self.ok:
             text = self._body[:_MAX_ERROR_BYTES].decode(errors="replace")
             try:
@@ -141,14 +150,8 @@ class _Reading:
             except ValueError:
                 body = text
             raise classify(self._status, body, self.headers, provider=self._provider, secrets=self._endpoint.secrets)
-        if self._body:
-            self._latest = bytes(self._body)
-            self._answer.whole(loads(self._latest))
-        elif not (self._ended or self._last_event_ends() or self._answer.complete):
-            if re.search("html|plain", self.headers.get("content-type", "")) and self._latest[:1] not in b"{":
-                raise self.unreadable()
-            raise self.failure("stopped before its answer was whole", "incomplete_stream", retryable=True)
-        return self._answer.response()
+        self._latest = bytes(self._body)
+        return self._latest
 
     def unreadable(self) -> ParError:
         said = excerpt(self._latest[:_MAX_ERROR_BYTES].decode(errors="replace"), self._endpoint.secrets)
@@ -162,15 +165,49 @@ class _Reading:
         remedy = "Try again, or see the server's log."
         return ParError(message, category="external_failure", code=code, remedy=remedy, retryable=retryable)
 
-    def _last_event_ends(self) -> bool:
-        try:
-            return any(self._answer.event(*event) for event in (self._events.finish() if self._events else ()))
-        except ValueError:  # it was cut short
-            return False
-
     def _mind_stall(self, *, progress: bool) -> None:
         """Comments and blank lines keep a connection open, but they are no answer."""
         if progress:
             self._heard = monotonic()
         elif monotonic() - self._heard > self._endpoint.timeout:
             raise self._endpoint.pool.stalled()
+
+
+class _Reading(_Body):
+    """One answer. Its first byte tells a stream from a whole body, since servers ignore `stream` and mislabel."""
+
+    def __init__(self, endpoint: ModelEndpoint, answer: Answer, provider: str) -> None:
+        super().__init__(endpoint, provider)
+        self._answer = answer
+        self._events: SseParser | None = None
+        self._ended = False
+
+    def feed(self, data: bytes) -> bool:
+        if self._events is None:
+            if not self._body:
+                data = data.lstrip(_BLANK)
+            if self._body or not self.ok or data[:1] in b"{[<":
+                return super().feed(data)
+            self._events, self._latest = SseParser(), data
+        events = self._events.feed(data)
+        for name, self._latest in events:
+            if self._answer.event(name, self._latest):
+                self._ended = True
+                return True
+        self._mind_stall(progress=bool(events))
+        return False
+
+    def finish(self) -> ModelResponse:
+        if self._body or not self.ok:
+            self._answer.whole(loads(self.whole()))
+        elif not (self._ended or self._last_event_ends() or self._answer.complete):
+            if re.search("html|plain", self.headers.get("content-type", "")) and self._latest[:1] not in b"{":
+                raise self.unreadable()
+            raise self.failure("stopped before its answer was whole", "incomplete_stream", retryable=True)
+        return self._answer.response()
+
+    def _last_event_ends(self) -> bool:
+        try:
+            return any(self._answer.event(*event) for event in (self._events.finish() if self._events else ()))
+        except ValueError:  # it was cut short
+            return False

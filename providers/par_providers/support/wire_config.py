@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -20,9 +20,10 @@ class Vendor:
     """It is read only for the vendor's own host, so that the key goes to no other server unasked."""
     key_header: str = "authorization"
     """In lower case. `authorization` carries the key as a bearer token, and any other carries it bare."""
+    embeds: bool = False
 
 
-OPENAI = Vendor("https://api.openai.com/v1", "OPENAI_API_KEY")
+OPENAI = Vendor("https://api.openai.com/v1", "OPENAI_API_KEY", embeds=True)
 
 
 class WireConfig(BaseModel):
@@ -95,12 +96,13 @@ async def connected(
     if config.is_vendor and not key:
         key = os.environ.get(config.vendor.key_variable, "").strip()
     headers = {header.lower(): value.get_secret_value().strip() for header, value in config.headers.items()}
+    unusable = _UnusableEmbedder if config.vendor.embeds else _Unusable
     if config.is_vendor and not key and not headers.keys() & {carrier, "authorization"}:
         remedy = f"Set {config.vendor.key_variable} in the environment, or `api_key` in [providers.{name}]."
-        yield _Unusable(f"The provider {name!r} has no API key.", "missing_api_key", remedy)
+        yield unusable(f"The provider {name!r} has no API key.", "missing_api_key", remedy)
     elif not _fits_header(key):
         cause = f"The API key of the provider {name!r} has a line break or a character outside ASCII."
-        yield _Unusable(cause, "authentication_failed", "Copy the key again.")
+        yield unusable(cause, "authentication_failed", "Copy the key again.")
     else:
         if key:
             headers.setdefault(carrier, f"Bearer {key}" if carrier == "authorization" else key)
@@ -122,6 +124,11 @@ class _Unusable:
 
     def _error(self) -> ParError:
         return ParError(self._cause, category="permission_denied", code=self._code, remedy=self._remedy)
+
+
+class _UnusableEmbedder(_Unusable):
+    async def embed(self, model_name: str, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        raise self._error()
 
 
 def _fits_header(value: str) -> bool:

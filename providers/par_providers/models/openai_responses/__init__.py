@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from par_host import Context, ModelProvider, ModelRequest, ModelResponse, plugin
 from par_providers.models.openai_responses.answer import ResponsesAnswer
 from par_providers.models.openai_responses.request import ResponsesEncoder
+from par_providers.support.embeddings_endpoint import WithEmbeddings
 from par_providers.support.model_endpoint import ModelEndpoint
 from par_providers.support.wire_config import OPENAI, WireConfig, connected
 
@@ -61,5 +62,8 @@ class _Responses:
 
 @plugin
 async def openai_responses(ctx: Context, config: Config) -> AsyncIterator[ModelProvider]:
-    async with connected(ctx.name, config, partial(_Responses, config)) as provider:
+    def client(headers: dict[str, str]) -> WithEmbeddings:
+        return WithEmbeddings(ctx.name, _Responses(config, headers), config, headers)
+
+    async with connected(ctx.name, config, client) as provider:
         yield provider
