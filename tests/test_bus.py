@@ -312,6 +312,12 @@ async def a_skill(watch):
         await host.get("skills").deactivate("translator", "s")
 
 
+@emits("memory/upserted")
+async def an_upsert(watch):
+    async with agent_host() as host:
+        await watch(host).memory.upsert("trip", "Book a train", collection="plans")
+
+
 @emits("session/deleted")
 async def a_deletion(watch):
     async with agent_host("one") as host:

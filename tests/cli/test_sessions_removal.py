@@ -46,7 +46,8 @@ def test_delete_goes_on_past_a_missing_session_and_tells_plugins(keeper):
 def test_erase_runs_every_hook_and_leaves_no_text(keeper):
     assert par("sessions", "search", "secret", "--json").json
     outcome = par("erase", "user:ana", *keeper)
-    assert (outcome.code, outcome.err) == (0, "Erased the scope 'user:ana' (1 session).\n")
+    assert outcome.code == 0
+    assert outcome.err == "Erased the scope 'user:ana' (1 session), with its memories and all other data.\n"
     assert (list(exports()), Path("erased").read_text()) == (["b"], "user:ana")
     assert not [path for path in Path(".par").rglob("*") if path.is_file() and b"secret" in path.read_bytes()]
 

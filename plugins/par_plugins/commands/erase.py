@@ -1,4 +1,4 @@
-"""Delete all that any plugin keeps about one scope.
+"""Delete one scope's sessions, memories and all other data.
 
 It starts the whole composition and runs every plugin's `erase_scope` hook.
 """
@@ -25,6 +25,7 @@ async def run(invocation: Invocation) -> None:
             what = f"the scope {scope!r}"
             with suppress(ParError):  # a store that is down must not spare the other plugins' data
                 what += f" ({count(sum([1 async for _ in host.sessions.ids(scope=scope)]), 'session')})"
+            what += ", with its memories and all other data"
             await confirm(invocation, f"Erase {what}?")
             await host.erase(scope)
     note(f"Erased {what}.")
