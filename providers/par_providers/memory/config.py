@@ -1,0 +1,11 @@
+"""The setting that every `memory` provider has."""
+
+from pydantic import BaseModel, Field
+
+
+class MemoryConfig(BaseModel):
+    embedding_model: str | None = Field(
+        default=None,
+        pattern=r"^[^/\s]+/\S",
+        description='As "<provider>/<model>". Without one, search is by keyword alone.',
+    )
