@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO
 
 from par_host import ParError
 from par_plugins.support.encodings import marked_encoding
@@ -42,14 +42,13 @@ def opened(path: Path, kind: str) -> Iterator[BinaryIO]:
             raise ParError(f"It is damaged, or is not a {kind} file.", code="corrupt_file", remedy=remedy) from error
 
 
-@contextmanager
-def opened_text(path: Path, declared: str | None = None) -> Iterator[TextIO]:
-    """The file's text, with every line end as LF. A byte-order mark overrules a `declared` encoding."""
+def read_lines(path: Path, declared: str | None = None) -> Iterator[str]:
+    """Each ends in LF, and stray zeros are dropped. A byte-order mark overrules a `declared` encoding."""
     with opened(path, "text") as file:
         head = file.read(_HEAD)
         encoding = marked_encoding(head) or _wide(head) or declared or _narrow(file)
         sample = head.decode(encoding, "replace")
-        if "\0" in sample or len(_CONTROLS.findall(sample)) > len(sample) / 100 or head.startswith(_SIGNATURES):
+        if len(_CONTROLS.findall(sample)) > 1 + len(sample) / 100 or head.startswith(_SIGNATURES):
             remedy = "Give it the extension of its real format, or save it as UTF-8 text."
             raise ParError("It is not plain text.", code="binary_file", remedy=remedy)
         if encoding == "cp1252" and sum(map(len, _HIGH_RUN.findall(head))) > len(head) / 10:  # no Western language
@@ -57,13 +56,17 @@ def opened_text(path: Path, declared: str | None = None) -> Iterator[TextIO]:
             raise ParError(message, code="unknown_encoding", remedy="Save it as UTF-8.")
         file.seek(0)
         with TextIOWrapper(file, encoding, "replace") as text:
-            yield text
+            yield from (line.replace("\0", "") for line in text)
+
+
+def encrypted() -> ParError:
+    return ParError("It is encrypted with a password.", code="encrypted_file", remedy="Save a copy without one.")
 
 
 def _wide(head: bytes) -> str | None:
     """UTF-16 without a mark, known by the zero that is one half of each space, digit and Latin letter."""
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) / 50):
+    if max(even, odd) > max(4 * min(even, odd), len(head) / 50, 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 

@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from par_host import DocumentPart
-from par_plugins.documents.loaders.files import opened_text
+from par_plugins.documents.loaders.files import read_lines
 
 MAX_FRONT_MATTER = 32_000
 _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(?!\n)(.*?\n)(?:\1|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
 
 
 def load(path: Path) -> Iterator[DocumentPart]:
-    with opened_text(path) as file:
-        text = file.read()
+    text = "".join(read_lines(path))
     found = _FRONT_MATTER.match(text, 0, MAX_FRONT_MATTER)
     metadata = _fields(found[1], found[2]) if found else {}
     if found and metadata:

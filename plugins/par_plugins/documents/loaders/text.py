@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from par_host import DocumentPart
-from par_plugins.documents.loaders.files import opened_text
+from par_plugins.documents.loaders.files import read_lines
 
 
 def load(path: Path) -> Iterator[DocumentPart]:
-    with opened_text(path) as file:
-        text = file.read()
+    text = "".join(read_lines(path))
     if text.strip():
         yield DocumentPart(text)

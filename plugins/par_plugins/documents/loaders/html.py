@@ -1,0 +1,21 @@
+"""HTML, without what surrounds a page's content."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from par_host import DocumentPart
+from par_plugins.documents.loaders.files import opened, read_lines
+from par_plugins.support.encodings import declared_encoding
+from par_plugins.support.html import readable
+
+
+def load(path: Path) -> Iterator[DocumentPart]:
+    with opened(path, "HTML") as raw:
+        declared = declared_encoding(raw.read(4096))
+    # An editor that saves in another encoding leaves the declaration as it was. These two show in the bytes.
+    lines = read_lines(path, None if declared in ("utf-8", "cp1252") else declared)
+    title, text = readable("".join(lines), without=("nav", "footer"), tables=True)
+    if title and text.partition("\n")[0] != title:
+        text = f"{title}\n\n{text}".rstrip()
+    if text:
+        yield DocumentPart(text, metadata={"title": title} if title else {})
