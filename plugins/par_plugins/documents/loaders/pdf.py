@@ -40,7 +40,7 @@ def _pages(file: BinaryIO) -> Iterator[DocumentPart]:
             found = True
             yield DocumentPart(text, page=number)
     if not found:
-        message = "Its pages hold no text, as in a scan."
+        message = "Its pages hold no text: it is a scan, or its pages are damaged."
         raise ParError(message, code="no_text_layer", remedy="Add a text layer with an OCR program, such as OCRmyPDF.")
 
 
