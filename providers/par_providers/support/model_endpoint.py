@@ -2,8 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, unquote, urlsplit
@@ -76,7 +75,8 @@ class ModelEndpoint:
 
     async def call(self, body: bytes, answer: Answer, *, provider: str) -> ModelResponse:
         reading = _Reading(self, answer, provider)
-        with self._explained(reading, provider):
+
+        async def read() -> ModelResponse:
             try:
                 await self.pool.post(body, reading)
             except ParError as error:
@@ -85,10 +85,13 @@ class ModelEndpoint:
                     raise
             return reading.finish()
 
+        return await self._explained(read(), reading, provider)
+
     async def fetch(self, body: bytes, parse: Callable[[bytes], T], *, provider: str) -> T:
         """For an answer that is never a stream. A large one is parsed in a thread."""
         reading = _Body(self, provider)
-        with self._explained(reading, provider):
+
+        async def read() -> T:
             try:
                 await self.pool.post(body, reading)
             except ParError:
@@ -97,14 +100,14 @@ class ModelEndpoint:
             data = reading.whole()
             return await asyncio.to_thread(parse, data) if len(data) > _PARSE_INLINE_BYTES else parse(data)
 
+        return await self._explained(read(), reading, provider)
+
     async def aclose(self) -> None:
         await self.pool.aclose()
 
-    @contextmanager
-    def _explained(self, reading: "_Body", provider: str) -> Iterator[None]:
+    async def _explained(self, read: Awaitable[T], reading: "_Body", provider: str) -> T:
         try:
-            yield
-            return
+            return await read
         except ParError as error:
             failure = error
         except ServerError as error:
@@ -117,7 +120,7 @@ class ModelEndpoint:
             failure = reading.unreadable()
         if request_id := reading.headers.get("x-request-id") or reading.headers.get("request-id"):
             failure.details["request_id"] = excerpt(request_id, self.secrets)
-        raise failure from failure.__cause__  # the error being handled may quote a secret
+        raise failure
 
 
 class _Body:

@@ -1,7 +1,6 @@
 """`openai_responses`: OpenAI's own service, or any server that speaks its Responses protocol."""
 
 from collections.abc import AsyncIterator, Mapping
-from functools import partial
 from typing import Any
 
 from pydantic import Field, field_validator
