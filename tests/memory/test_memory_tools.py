@@ -154,6 +154,12 @@ async def test_a_note_is_masked_before_it_is_logged_and_is_still_not_repeated():
         assert "example.com" not in repr(await host.sessions.read("s", scope=ANA))
 
 
+async def test_the_query_is_masked_before_any_search_sees_it():
+    async with host_with("Yes.", inject=True, plugins={"pii_mask": {}}) as host:
+        await host.memory.add("Zebra crossing", scope=ANA)
+        assert await ask(host, "zebra@example.com") == []
+
+
 @pytest.mark.parametrize("value", ["4111 1111 1111 1111", "ana1@example.com"])
 async def test_a_cut_leaves_no_half_value_for_the_mask_to_miss(value):
     async with host_with(*["Yes."] * 20, inject=True, plugins={"pii_mask": {}}) as host:

@@ -35,6 +35,8 @@ from par_plugins.pii_mask.masker import MaskedStream, Masker
 
 PRIORITY = -200
 """Outermost, since what a wrapper returns is logged."""
+BEFORE_RETRIEVAL = 900
+"""Plugins search with the input at 1000, and an embedding model must not see it unmasked."""
 LAST = 1_000_000
 """For what is logged on the way in, after every other plugin has had its say."""
 
@@ -68,6 +70,7 @@ def pii_mask(ctx: Context, config: Config) -> None:
         own = ctx.options(run.options, config)
         return make(own.kinds, own.patterns, own.replacement)
 
+    @ctx.hooks.add(priority=BEFORE_RETRIEVAL)
     @ctx.hooks.add(priority=LAST)
     async def prepare_turn(turn: Turn) -> None:
         mask = masker(turn.run)
