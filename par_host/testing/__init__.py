@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from par_host.testing.approvals import ApprovalsContract as ApprovalsContract
     from par_host.testing.events import EventsContract as EventsContract
     from par_host.testing.mcp import McpContract as McpContract
+    from par_host.testing.memory import MemoryContract as MemoryContract
     from par_host.testing.model_provider import ModelProviderContract as ModelProviderContract
     from par_host.testing.model_provider import WantedReply as WantedReply
     from par_host.testing.model_provider import serve_http as serve_http
@@ -29,6 +30,7 @@ _SUITES = {
     "ApprovalsContract": "approvals",
     "EventsContract": "events",
     "McpContract": "mcp",
+    "MemoryContract": "memory",
     "ProvidersContract": "providers",
     "ToolsContract": "tools",
     "ModelProviderContract": "model_provider",
