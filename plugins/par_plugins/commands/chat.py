@@ -16,6 +16,7 @@ from typing import Any
 from par_host import ALL_SCOPES, Host, Invocation, ParError, RunResult
 from par_plugins.support import standard_input
 from par_plugins.support.approvals import Asker, person_present, tell_waiting
+from par_plugins.support.documents import show_sources
 from par_plugins.support.terminal import note
 from par_plugins.support.turns import TurnView, add_turn_options, choose_agent
 
@@ -113,6 +114,8 @@ class _Chat:
         if self._waiting:
             tell_waiting(self._invocation, result)
             self._tell("Or press Enter to take it up here.\n")
+        else:
+            await show_sources(self._host, result.session_id)
         return True
 
     async def _answer(self, line: str, view: TurnView) -> RunResult[Any]:

@@ -10,6 +10,7 @@ from contextlib import redirect_stdout
 from par_host import ALL_SCOPES, Invocation, ParError
 from par_plugins.support import standard_input
 from par_plugins.support.approvals import Asker, person_present, tell_waiting
+from par_plugins.support.documents import show_sources
 from par_plugins.support.terminal import note
 from par_plugins.support.turns import TurnView, add_turn_options, choose_agent
 
@@ -42,8 +43,9 @@ async def run(invocation: Invocation) -> int:
                         raise
                     invocation.report(error)  # the model turned the request down: a failed run, not a wrong call
                     return 1
+            sources = await show_sources(host, result.session_id)
             if args.json:
-                invocation.print_json(result)
+                invocation.print_json(result if sources is None else {**vars(result), "sources": sources})
     if result.status != "waiting":
         return 0
     tell_waiting(invocation, result)

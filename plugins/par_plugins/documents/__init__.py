@@ -1,0 +1,17 @@
+"""Documents: the user's own files, cut into passages that an agent can search and cite."""
+
+from par_host import Context, DocumentService, plugin
+from par_plugins.documents.citations import TOOL
+from par_plugins.documents.config import Config
+from par_plugins.documents.runs import Runs
+from par_plugins.documents.service import Documents
+
+
+@plugin(requires=["memory", "sessions", "tools"], provides="documents", protocol=DocumentService)
+def documents(ctx: Context, config: Config) -> DocumentService:
+    """Ingest files, and offer their passages as a tool or before each turn."""
+    service = Documents(ctx, config)
+    runs = Runs(ctx, config, service)
+    ctx.tools.register(runs.search_documents, name=TOOL, idempotent=True)
+    ctx.hooks.add(runs.prepare_turn)
+    return service

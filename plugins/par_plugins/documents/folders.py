@@ -1,0 +1,53 @@
+"""Which files a folder holds, and whether one that it held is really gone. All of it blocks."""
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+_PASSED_OVER = (".", "~$")  # hidden, and Office's lock files
+_NOT_DOCUMENTS = {"node_modules", "__pycache__", "__MACOSX"}
+
+
+def walk(top: Path) -> Generator[tuple[Path, OSError | None]]:
+    """Each file, and each folder that cannot be read with its error. No listing is held in memory."""
+    return _walk(top, (Path(os.path.realpath(top)),))
+
+
+def _walk(folder: Path, entered: tuple[Path, ...]) -> Generator[tuple[Path, OSError | None]]:
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(_PASSED_OVER) or entry.name in _NOT_DOCUMENTS:
+                    continue
+                path = Path(entry.path)
+                if not os.path.isdir(path):
+                    yield path, None
+                elif not entry.is_symlink():
+                    yield from _walk(path, entered)
+                else:  # followed unless it leads into a tree that is being walked, or above one
+                    real = Path(os.path.realpath(path))
+                    if not any(real.is_relative_to(tree) or tree.is_relative_to(real) for tree in entered):
+                        yield from _walk(path, (*entered, real))
+    except OSError as error:
+        yield folder, error
+
+
+def missing(path: Path) -> bool:
+    """Only if that is certain: a file in a folder that cannot be read may well be there."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return os.path.isdir(path)
+
+
+def unmounted(path: Path, device: int) -> bool:
+    """Whether a missing file went with its drive: a link to it dangles, or its place is now on another device."""
+    nearest = next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
+    try:
+        if nearest.stat().st_dev == device:
+            return False
+        # Devices are also renumbered, so other files in its own folder overrule that.
+        return nearest not in (path, path.parent) or next(nearest.iterdir(), None) is None
+    except OSError:
+        return True

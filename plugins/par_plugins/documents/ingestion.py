@@ -1,0 +1,168 @@
+"""One call of `ingest`: the store is brought in step with the files, one at a time."""
+
+import asyncio
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import AsyncGenerator, Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from par_host import Ingested, Memory, ParError
+from par_plugins.documents import folders
+from par_plugins.documents.chunkers import chunk
+from par_plugins.documents.config import Config
+from par_plugins.documents.formats import Formats, loader
+from par_plugins.documents.shelf import Record, Shelf
+
+T = TypeVar("T")
+BATCH = 256
+_COARSEST_CLOCK = 2.0  # seconds, on FAT: within this, a second save may leave a file's times as they are
+_NOT_STORABLE = re.compile("[\0\ud800-\udfff]")
+_REFUSALS = ("invalid_input", "memory_too_large")  # any other failure of the store ends the call
+
+
+class _Unreadable(Exception):
+    """A fault of one file, which stops no other."""
+
+
+class Ingestion:
+    def __init__(self, root: Path, config: Config, formats: Formats, shelf: Shelf, lock: asyncio.Lock) -> None:
+        self._roots = Path(os.path.abspath(root)), root.resolve()
+        self._config, self._formats, self._shelf, self._lock = config, formats, shelf, lock
+        # One thread, so that a loader stays on it, and is closed only after a step that was cancelled has ended.
+        self._thread = ThreadPoolExecutor(1, "par-ingest")
+
+    async def run(self, paths: list[Path]) -> AsyncGenerator[Ingested]:
+        try:
+            for top in dict.fromkeys(paths):
+                if await self._blocking(os.path.isdir, top):
+                    async with aclosing(self._folder(top)) as results:
+                        async for result in results:
+                            yield result
+                else:
+                    record = await self._shelf.get(self._blank(top).name)
+                    yield (record and await self._drop_if_deleted(record)) or await self._file(top)
+        finally:
+            self._thread.shutdown(wait=False)
+
+    async def _folder(self, top: Path) -> AsyncGenerator[Ingested]:
+        walk = folders.walk(top)
+        try:
+            while found := await self._blocking(next, walk, None):
+                path, error = found
+                if error:
+                    yield Ingested(self._blank(path).source, "failed", reason=_cause(error))
+                elif not self._formats.reads(path):
+                    yield Ingested(self._blank(path).source, "skipped", reason="No loader reads its type.")
+                elif not await self._blocking(os.path.isfile, path) and await self._blocking(os.path.exists, path):
+                    yield Ingested(self._blank(path).source, "skipped", reason="It is not a regular file.")
+                else:
+                    yield await self._file(path)
+        finally:
+            self._thread.submit(walk.close)
+        offset, within = 0, self._path(self._blank(top))
+        while page := await self._shelf.records(offset, BATCH):
+            offset += len(page)
+            for record in page:
+                if self._path(record).is_relative_to(within) and (result := await self._drop_if_deleted(record)):
+                    offset -= result.status == "dropped"
+                    yield result
+
+    async def _drop_if_deleted(self, record: Record) -> Ingested | None:
+        path = self._path(record)
+        if not await self._blocking(folders.missing, path):
+            return None
+        if await self._blocking(folders.unmounted, path, record.device):
+            reason = "Its drive seems not to be mounted, so it is kept. To drop it, put any file in its folder."
+            return Ingested(record.source, "failed", reason=reason)
+        async with self._lock:
+            if current := await self._shelf.get(record.name):
+                await self._shelf.drop(current)
+        return Ingested(record.source, "dropped", record.chunks)
+
+    async def _file(self, path: Path) -> Ingested:
+        blank = self._blank(path)
+        async with self._lock:
+            old = await self._shelf.tidy(await self._shelf.get(blank.name) or blank)
+            try:
+                new = await self._reading(self._examine, path, old)
+                if new.version == old.version:
+                    if new != old:
+                        await self._shelf.put(new)
+                    return Ingested(old.source, "unchanged", old.chunks)
+                chunks = await self._store(path, old, new)
+            except _Unreadable as error:
+                await self._shelf.tidy(await self._shelf.get(blank.name) or blank)
+                return Ingested(old.source, "failed", reason=str(error))
+        return Ingested(old.source, "replaced" if old.version else "added", chunks)
+
+    async def _store(self, path: Path, old: Record, new: Record) -> int:
+        chunks, total = self._chunks(path, new), 0
+        unfinished = replace(old, device=new.device, leftovers=[new.version])
+        try:
+            while len(batch := await self._reading(list, islice(chunks, BATCH))) == BATCH:
+                await self._shelf.put(unfinished, batch)
+                total += BATCH
+            new = replace(new, chunks=total + len(batch), leftovers=[old.version] if old.version else ())
+            await self._shelf.put(new, batch)
+        except ParError as error:
+            if error.code in _REFUSALS:
+                raise _Unreadable(error) from error
+            raise
+        finally:
+            self._thread.submit(chunks.close)
+        return (await self._shelf.tidy(new)).chunks
+
+    def _examine(self, path: Path, old: Record) -> Record:
+        """The record as it should be, but for the number of chunks. It reads the file only if that may have changed."""
+        found, most = path.stat(), self._config.max_file_size
+        if not stat.S_ISREG(found.st_mode):
+            raise ParError("It is not a regular file.", remedy="Save its content as one.")
+        settings = " ".join(map(str, (self._formats.target(path), *self._config.chunking)))
+        if found.st_size > most:
+            cause = f"It has {found.st_size:,} bytes, and the limit is {most:,}."
+            raise ParError(cause, code="file_too_large", remedy="Split it, or raise `max_file_size`.")
+        stamp = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+        if (stamp, settings) == (old.stamp, old.settings):
+            return replace(old, device=found.st_dev)
+        if time.time() - found.st_mtime < _COARSEST_CLOCK:
+            stamp = ""
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.sha256(f"{old.name}\n{settings}\n".encode()))
+        return replace(old, device=found.st_dev, stamp=stamp, settings=settings, version=digest.hexdigest()[:32])
+
+    def _chunks(self, path: Path, record: Record) -> Generator[Memory]:
+        numbers = count()
+        for part in loader(self._formats.target(path))(path):
+            part = replace(part, text=_NOT_STORABLE.sub("\ufffd", part.text))
+            for start, end in chunk(part.text, *self._config.chunking):
+                yield self._shelf.chunk(record, next(numbers), part, start, end)
+
+    def _blank(self, path: Path) -> Record:
+        """Named from the composition's folder where possible, so that a project can move with its store."""
+        return Record.of(next((path.relative_to(root) for root in self._roots if path.is_relative_to(root)), path))
+
+    def _path(self, record: Record) -> Path:
+        return self._roots[0] / record.path
+
+    async def _blocking(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    async def _reading(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await self._blocking(function, *arguments)
+        except Exception as error:
+            raise _Unreadable(_cause(error)) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"It cannot be read: {error.strerror}. Check its path and its permissions."
+    return str(ParError.wrap(error, "Its loader"))
