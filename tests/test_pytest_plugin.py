@@ -10,6 +10,9 @@ use = "postgres"
 dsn = "${UNSET_DATABASE}"
 [services.session_query]
 path = "real-index"
+[services.memory]
+use = "postgres"
+dsn = "${UNSET_DATABASE}"
 [providers.openai]
 api_key = "${UNSET_KEY}"
 [providers.other]

@@ -12,7 +12,7 @@ from par_host.kernel import mounts
 from par_host.kernel.host import Settings, compose
 
 DATA = ".par"
-_STORES = ("session_storage", "session_query")
+_STORES = ("session_storage", "session_query", "memory")
 
 
 class Sandbox:
@@ -34,7 +34,8 @@ class Sandbox:
         services = composition.tree["services"]
         for name in _STORES if isinstance(services, dict) else ():
             if isinstance(table := services[name], dict):  # no key survives that could name the real database
-                services[name] = {"use": "sqlite", "enabled": table.get("enabled", True)}
+                kept = {key: table[key] for key in ("enabled", "embedding_model") if key in table}
+                services[name] = {"use": "sqlite", **kept}
         ready: dict[str, Any] = {}
         for keys, objects in (*self._changes, (overrides, instances)):
             composition.add_overrides(keys or {})

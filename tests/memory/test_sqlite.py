@@ -65,6 +65,26 @@ def test_starting_and_keyword_search_import_no_more_than_they_need():
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
+async def test_vector_search_without_numpy_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    monkeypatch.delitem(sys.modules, sqlite_vectors.__name__)
+    async with hosting("3") as host:
+        await host.memory.add("abc")
+        with pytest.raises(ParError, match=r"par-host\[vectors\]"):
+            await host.memory.search("abc")
+
+
+async def test_a_damaged_file_is_named():
+    async with hosting() as host:
+        await host.memory.add("abc")
+    with FILE.open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * (FILE.stat().st_size - 4096))
+    async with hosting() as host:
+        with pytest.raises(ParError, match=r"memory\.db cannot be used.*a new file\.$"):
+            await host.memory.search("abc")
+
+
 async def test_a_stopped_service_refuses():
     async with hosting() as host:
         memory = host.memory

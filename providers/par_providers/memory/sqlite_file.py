@@ -43,10 +43,20 @@ class MemoryFile(Database):
         was_closed, self._closed = self._closed, True
         try:
             if not was_closed:
-                await asyncio.wrap_future(self._thread.submit(lambda: self._db and self._db.close()))
+                await asyncio.wrap_future(self._thread.submit(self._disconnect))
         finally:
             self._thread.shutdown(wait=False)
             await super().close()
+
+    def _explain(self, error: Exception) -> ParError:
+        failure = super()._explain(error)
+        if failure.details.get("sqlite") == "SQLITE_CORRUPT":  # the usual remedy is for sessions
+            failure.remedy = "Restore it from a backup, or set `path` to a new file."
+        return failure
+
+    def _disconnect(self) -> None:
+        if self._db:
+            self._db.close()
 
     def _transact(self, work: Callable[..., T], arguments: tuple[Any, ...], durable: bool) -> T:
         if (db := self._db) is None:

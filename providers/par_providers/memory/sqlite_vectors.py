@@ -100,7 +100,8 @@ class Vectors:
 
     async def _current(self, span: tuple[int, int], width: int) -> tuple[Any, Any]:
         copies = self._copies
-        copy = copies[span, width] = copies.pop((span, width), None) or _Copy(span, width)
+        copy = copies.pop((span, width)) if (span, width) in copies else _Copy(span, width)
+        copies[span, width] = copy  # the last is the newest
         found = await copy.current(self._file)
         held = sum(each.matrix.nbytes for each in copies.values())
         while len(copies) > 1 and (held > CACHE_BYTES or len(copies) > MAX_COPIES):
