@@ -35,7 +35,7 @@ def _walk(folder: Path, entered: tuple[Path, ...]) -> Generator[tuple[Path, OSEr
 def missing(path: Path) -> bool:
     """Only if that is certain: a file in a folder that cannot be read may well be there."""
     try:
-        path.stat()
+        path.lstat()
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return os.path.isdir(path)

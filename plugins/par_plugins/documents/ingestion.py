@@ -107,7 +107,7 @@ class Ingestion:
         chunks, total = self._chunks(path, new), 0
         unfinished = replace(old, device=new.device, leftovers=[new.version])
         try:
-            while len(batch := await self._reading(list, islice(chunks, BATCH))) == BATCH:
+            while len(batch := await self._reading(lambda: list(islice(chunks, BATCH)))) == BATCH:
                 await self._shelf.put(unfinished, batch)
                 total += BATCH
             new = replace(new, chunks=total + len(batch), leftovers=[old.version] if old.version else ())

@@ -51,7 +51,7 @@ class Shelf:
 
     async def get(self, name: str) -> Record | None:
         found = await self._memory.get(self._id(name), scope=self._scope)
-        return found and Record(**found.metadata)
+        return Record(**found.metadata) if found else None
 
     async def records(self, offset: int, limit: int) -> list[Record]:
         page = await self._memory.list(scope=self._scope, collection=self._records, limit=limit, offset=offset)
