@@ -173,6 +173,7 @@ def _entry_points():
         if group == "commands":
             importlib.import_module(point.target).configure(parser := argparse.ArgumentParser())
             yield from describe_command(f"par {point.name}", parser)
+        if group in ("commands", "loaders"):
             continue
         plugin = pkgutil.resolve_name(point.target)
         service = plugin.provides or group.removeprefix("services.")

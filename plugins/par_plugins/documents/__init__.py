@@ -13,5 +13,5 @@ def documents(ctx: Context, config: Config) -> DocumentService:
     service = Documents(ctx, config)
     runs = Runs(ctx, config, service)
     ctx.tools.register(runs.search_documents, name=TOOL, idempotent=True)
-    ctx.hooks.add(runs.prepare_turn)
+    ctx.hooks.add(runs.prepare_turn, priority=1000)  # so that `pii_mask` has masked the query
     return service
