@@ -135,6 +135,17 @@ from par_host.services.sessions import (
 )
 from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
 from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
+from par_host.services.workflows import (
+    StepState,
+    Workflow,
+    WorkflowEnded,
+    WorkflowRun,
+    WorkflowService,
+    WorkflowStarted,
+    WorkflowStep,
+    WorkflowStepEnded,
+    WorkflowStepStarted,
+)
 
 __all__ = [
     "ALL_SCOPES",
@@ -259,6 +270,7 @@ __all__ = [
     "SkillService",
     "Step",
     "StepStarted",
+    "StepState",
     "StorageChanges",
     "StoredSession",
     "SumSessions",
@@ -287,6 +299,14 @@ __all__ = [
     "TurnStarted",
     "TurnState",
     "Usage",
+    "Workflow",
+    "WorkflowEnded",
+    "WorkflowRun",
+    "WorkflowService",
+    "WorkflowStarted",
+    "WorkflowStep",
+    "WorkflowStepEnded",
+    "WorkflowStepStarted",
     "capabilities",
     "check_counts",
     "check_name",

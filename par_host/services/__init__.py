@@ -9,6 +9,7 @@ from par_host.services.session_query import SessionQueryService
 from par_host.services.session_storage import SessionStorage
 from par_host.services.sessions import SessionService
 from par_host.services.tools import ToolService
+from par_host.services.workflows import WorkflowService
 
 PROTOCOLS: dict[str, type] = {
     "events": EventService,
@@ -20,6 +21,7 @@ PROTOCOLS: dict[str, type] = {
     "memory": MemoryService,
     "tools": ToolService,
     "agents": AgentService,
+    "workflows": WorkflowService,
 }
 
 RESTRICTED = {"session_storage": ("sessions", "session_query")}
@@ -37,3 +39,4 @@ class Services:
     memory: MemoryService
     tools: ToolService
     agents: AgentService
+    workflows: WorkflowService

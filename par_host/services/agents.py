@@ -3,12 +3,13 @@
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from par_host.errors import ParError
 from par_host.services.approvals import Approval
+from par_host.services.definition import Definition
 from par_host.services.messages import Image, Input, Usage
 from par_host.services.runs import RunContext, RunEvent
 from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, LogicalSession, SessionEvent
@@ -18,26 +19,7 @@ T = TypeVar("T")
 Schema = Mapping[str, Any]
 
 
-class _ParErrors(type(BaseModel)):  # type: ignore[misc]
-    """Calling the class raises `ParError`; the composition validates it directly, to report each key."""
-
-    def __call__(cls, /, **fields: Any) -> Any:
-        try:
-            return super().__call__(**fields)
-        except ValidationError as error:
-            faults = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
-            raise ParError(f"This {cls.__name__} is not valid ({faults}).", remedy="Correct these fields.") from None
-
-
-if TYPE_CHECKING:  # a metaclass of our own would hide the fields from a type checker
-    _Definition = BaseModel
-else:
-
-    class _Definition(BaseModel, metaclass=_ParErrors, defer_build=True):
-        pass
-
-
-class Handoff(_Definition):
+class Handoff(Definition):
     """An agent to which a turn may be passed."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -46,7 +28,7 @@ class Handoff(_Definition):
     context: bool = Field(default=True, description="False shows it only the task, not the conversation.")
 
 
-class Agent(_Definition):
+class Agent(Definition):
     """The same as an `[agents.<name>]` table."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -159,6 +141,8 @@ class RunArguments(TypedDict, total=False):
     deps: Any
     options: Mapping[str, Any] | None
     variables: Mapping[str, Any] | None
+    parent: RunContext | None
+    """The run that this one serves. A new session is that run's child, and no worker continues it alone."""
 
 
 class TurnArguments(RunArguments, total=False):

@@ -39,7 +39,7 @@ class Approval:
     id: str
     scope: str
     session_id: str
-    """The session to resume: the outermost one, if a sub-agent asked."""
+    """The session to resume: the outermost one, if a sub-agent asked, or the workflow run."""
     tool: str
     arguments: Mapping[str, Any]
     """What runs if it is approved: as asked, or as the decider changed them."""

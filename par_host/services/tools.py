@@ -79,6 +79,8 @@ class ToolResult:
 
     A tool may return that itself only if it is idempotent.
     """
+    is_json: bool = field(default=False, compare=False)
+    """Whether `content` is the JSON of a value that was no text, such as a number or a list."""
 
 
 ApprovalSetting: TypeAlias = (

@@ -18,10 +18,12 @@ def request_data(call: ToolRequest, policies: Sequence[ApprovalPolicy]) -> dict[
     outermost, now = call.run, now_ms()
     while outermost.parent and outermost.parent.session:
         outermost = outermost.parent
+    assert outermost.session
+    header = outermost.session.header
     return {
         "call_id": call.id,
         "asked_in": call.run.session_id,
-        "session_id": outermost.session_id,
+        "session_id": header.parent if header.kind == "step" else header.id,
         "tool": call.name,
         "arguments": call.arguments,
         "prompt": "\n".join(dict.fromkeys(policy.prompt for policy in policies if policy.prompt)),

@@ -14,7 +14,7 @@ def react(ctx: Context, config: Config) -> Agents:
     agents = Agents(shared, runs)
     for agent in ctx.entries.values():
         agents.register(agent)
-    worker = Worker(shared, runs, config.worker_concurrency)
+    worker = Worker(shared, runs, config.worker_concurrency).claimer
 
     @ctx.on_drain
     async def drain() -> None:

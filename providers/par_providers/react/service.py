@@ -207,6 +207,7 @@ def _call(
     options: Mapping[str, Any] | None = None,
     variables: Mapping[str, Any] | None = None,
     output_type: Any = None,
+    parent: RunContext | None = None,
 ) -> Call:
     tenant = DEFAULT_SCOPE if scope is ALL_SCOPES else check_name("scope", scope)
     if request_id is not None:
@@ -216,7 +217,7 @@ def _call(
     if not isinstance(options, Mapping | None) or not isinstance(variables, Mapping | None):
         raise ParError("`options` and `variables` must be mappings.", remedy='Write options={"retry": False}.')
     session_id = new_id("s") if session_id is None else check_name("session id", session_id)
-    return Call(session_id, scope, deps, options or {}, variables or {}, output_type)
+    return Call(session_id, scope, deps, options or {}, variables or {}, output_type, parent=parent)
 
 
 def _named(call: object) -> Mapping[str, Any]:

@@ -36,4 +36,7 @@ def tool_of(agent: Agent, shared: Shared, runs: Runs) -> Callable[..., Awaitable
 
 
 def _depth(run: RunContext) -> int:
-    return max(run.session.header.depth if run.session else 0, _depth(run.parent) + 1 if run.parent else 0)
+    """How many agents wait for this run. A workflow that does is none."""
+    if run.parent:
+        return _depth(run.parent) + bool(run.parent.agent)
+    return run.session.header.depth if run.session and run.agent else 0

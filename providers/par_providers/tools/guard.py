@@ -282,4 +282,6 @@ class GuardedCall:
             if result.usage:
                 data["usage"] = {name: count for name, count in asdict(result.usage).items() if count}
             asked = any(call.id == self._id for call in session.surface.pending)
+            if result.is_json and not asked:  # for a caller that reads the value back
+                data["is_json"] = True
             session.append("tool/result", data, "append" if asked else None)

@@ -1,11 +1,12 @@
 """What goes in and out: arguments as plain JSON, and any return value or exception as text."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import astuple, replace
+from collections.abc import Mapping, Set
+from dataclasses import astuple, is_dataclass, replace
 from enum import Enum
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from par_host import Approval, ParError, ToolResult, Usage
@@ -52,7 +53,7 @@ def _invalid(message: str) -> ParError:
 def as_result(value: object) -> ToolResult:
     """Its content is text that UTF-8 can carry, and it has a code if it is an error."""
     if not isinstance(value, ToolResult):
-        return ToolResult(_text(value))
+        return ToolResult(_text(value), is_json=_is_data(value))
     if (value.usage is not None or value.waiting_for != ()) and not _well_formed(value):
         text = "The result's usage is not a Usage of whole numbers, or its waiting_for not a list of approvals."
         return ToolResult(text, True, "tool_failed")
@@ -66,6 +67,14 @@ def as_result(value: object) -> ToolResult:
     ):
         return value
     return replace(value, content=content, is_error=bool(value.is_error), code=code and str(code))
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, str):
+        return False
+    if isinstance(value, Enum):
+        return _is_data(value.value)
+    return isinstance(value, int | float | list | tuple | Set | Mapping | BaseModel) or is_dataclass(value)
 
 
 def _well_formed(result: ToolResult) -> bool:

@@ -1,0 +1,255 @@
+"""`workflows`: trees of steps, run durably. docs/workflows.md gives the syntax of templates and conditions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Literal, Protocol, Self, TypeAlias
+
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+from par_host.errors import ParError
+from par_host.services.approvals import Approval
+from par_host.services.definition import Definition
+from par_host.services.events import Event
+from par_host.services.runs import RunContext
+from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, SessionHeader
+
+_NAME: Final = r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$"
+_KEYS: Final = {
+    "agent": ("prompt", "output_schema", "retries", "retry_delay"),
+    "tool": ("args", "retries", "retry_delay"),
+    "approval": ("roles",),
+    "steps": (),
+    "parallel": ("limit",),
+    "when": ("then", "otherwise"),
+    "map": ("each", "item", "reduce", "limit"),
+    "loop": ("max_rounds", "until"),
+    "workflow": ("inputs",),
+}
+"""By the key that makes a step's kind: the others that it takes."""
+_NEEDS: Final = {"agent": "prompt", "when": "then", "map": "each", "loop": "max_rounds"}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, Mapping | WorkflowStep) else value
+
+
+if TYPE_CHECKING:
+    _Steps: TypeAlias = Sequence["WorkflowStep"]
+else:
+    _Steps = Annotated[tuple["WorkflowStep", ...], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class WorkflowStep(Definition):
+    """One step, whose kind is the one it has of the keys `agent` to `workflow`. One step may stand for a list."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    agent: str | None = Field(default=None, description="Ask this agent.")
+    tool: str | None = Field(default=None, description="Call this tool.")
+    approval: str | None = Field(default=None, description="Ask a person this.")
+    steps: _Steps | None = Field(default=None, description="Run these in turn.")
+    parallel: _Steps | None = Field(default=None, description="Run these at once.")
+    when: str | None = Field(default=None, description="Run `then` or `otherwise`, by this condition.")
+    map: str | list[JsonValue] | None = Field(default=None, description="Run `each` for every item of this list.")
+    loop: _Steps | None = Field(default=None, description="Run these again and again.")
+    workflow: str | None = Field(default=None, description="Run this workflow.")
+
+    id: str | None = Field(default=None, pattern=_NAME, description="The name of its result, for later steps.")
+    timeout: float | None = Field(default=None, gt=0, le=1e9, description="Seconds that it may take.")
+    on_failure: Literal["fail", "continue"] | _Steps | None = Field(
+        default=None, description='"fail", "continue" with null, or steps whose result takes its place.'
+    )
+    prompt: str | None = Field(default=None, description="What the agent is asked.")
+    output_schema: dict[str, JsonValue] | None = Field(default=None, description="A JSON Schema for its answer.")
+    args: dict[str, JsonValue] = Field(default_factory=dict, description="The tool's arguments.")
+    retries: int = Field(default=0, ge=0, le=100, description="How often a failed agent or tool is tried again.")
+    retry_delay: float = Field(default=1, ge=0, le=60, description="Seconds before a retry, doubling up to 60.")
+    roles: tuple[str, ...] = Field(default=(), description="The decider needs one of these.")
+    limit: int | None = Field(default=None, ge=1, description="How many branches or items run at once.")
+    then: _Steps | None = Field(default=None, description="What runs if the condition holds.")
+    otherwise: _Steps | None = Field(default=None, description="What runs if it does not.")
+    each: _Steps | None = Field(default=None, description="What runs for every item.")
+    item: str = Field(default="item", pattern=_NAME, description="The name of the item.")
+    reduce: Literal["collect", "first_success", "majority"] = Field(
+        default="collect", description="What becomes of the items' results."
+    )
+    max_rounds: int | None = Field(default=None, ge=1, le=100_000, description="The loop's bound.")
+    until: str | None = Field(default=None, description="A condition that ends the loop after a round.")
+    inputs: dict[str, JsonValue] = Field(default_factory=dict, description="The sub-workflow's inputs.")
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _KEYS if getattr(self, kind) is not None)
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        given = {key for key in self.model_fields_set if getattr(self, key) is not None}
+        if len(kinds := [kind for kind in _KEYS if kind in given]) != 1:
+            has = " and ".join(kinds) or "none"
+            raise ValueError(f"A step needs exactly one of {', '.join(_KEYS)}, and this one has {has}")
+        if (needed := _NEEDS.get(kind := kinds[0])) and needed not in given:
+            raise ValueError(f"A step with `{kind}` needs `{needed}`")
+        if foreign := given - {kind, "id", "timeout", "on_failure", *_KEYS[kind]}:
+            raise ValueError(f"A step with `{kind}` takes no {', '.join(f'`{key}`' for key in sorted(foreign))}")
+        return self
+
+
+class Workflow(Definition):
+    """The same as a `[workflows.<name>]` table. Its output is its last step's result."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: str = Field(pattern=r"^[\w-]{1,64}$")
+    steps: _Steps = Field(description="They run in turn.")
+    description: str = Field(default="", description="What it is for.")
+    inputs: tuple[str, ...] | None = Field(
+        default=None, description="What a run must be given. By default, every name that nothing else defines."
+    )
+    variables: dict[str, JsonValue] = Field(default_factory=dict, description="Values that an input may replace.")
+    on_failure: Literal["fail", "continue"] | _Steps = Field(
+        default="fail", description="For each agent, tool and sub-workflow step that has none of its own."
+    )
+    parallel_limit: int = Field(default=8, ge=1, le=1000, description="How many agents and tools run at once.")
+    timeout: float | None = Field(default=None, gt=0, le=1e9, description="Seconds that a run may take, waits too.")
+
+
+WorkflowStatus: TypeAlias = Literal["running", "waiting", "completed", "failed", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkflowRun:
+    run_id: str
+    """Also the id of its session."""
+    workflow: str
+    status: WorkflowStatus
+    scope: str
+    created_at: int
+    output: Any = None
+    error: Mapping[str, Any] | None = None
+    """Of a failed run: `step`, `category`, `code` and `message`."""
+    approvals: Sequence[Approval] = ()
+    """Those that a waiting run waits for."""
+    unresolved: Sequence[str] = ()
+    """The paths of the tool steps that were cut off, and wait for `resolve`."""
+    deadline: int | None = None
+    """When a waiting run must be resumed even if nobody acts, because an approval or a timeout expires."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepState:
+    path: str
+    """Ids or positions joined by dots, with an item or a round in brackets: `review[2].draft`."""
+    kind: str
+    depth: int
+    """How many steps enclose it."""
+    status: Literal["running", "waiting", "unresolved", "completed", "failed", "cancelled"]
+    name: str = ""
+    """Of its agent, tool or workflow."""
+    output: Any = None
+    error: Mapping[str, Any] | None = None
+    session_id: str | None = None
+    """An agent step's conversation."""
+    started_at: int | None = None
+    ended_at: int | None = None
+
+
+class WorkflowStarted(Event):
+    """A host begins a run, or takes up an unfinished one. Of the workflow events, `run_id` is the run's."""
+
+    type: ClassVar[str] = "workflow/started"
+    workflow: str
+
+
+class WorkflowStepStarted(Event):
+    """An agent, tool or approval step begins, or is taken up."""
+
+    type: ClassVar[str] = "workflow/step_started"
+    workflow: str
+    path: str
+    kind: str
+    name: str
+
+
+class WorkflowStepEnded(Event):
+    type: ClassVar[str] = "workflow/step_ended"
+    workflow: str
+    path: str
+    status: str
+    """As in `StepState`."""
+    seconds: float
+
+
+class WorkflowEnded(Event):
+    type: ClassVar[str] = "workflow/ended"
+    workflow: str
+    status: str
+    """As in `WorkflowRun`. `running` means that this host left it to another."""
+    seconds: float
+
+
+class WorkflowService(Protocol):
+    """A run belongs to the host, not to its caller: only `cancel` ends it. Each raises `run_not_found` if need be."""
+
+    def register(self, workflow: Workflow) -> Callable[[], None]:
+        """Returns the undo. Raises `duplicate_workflow` and `invalid_workflow`."""
+
+    def register_deps(self, workflow: str, factory: Callable[[RunContext], Any]) -> Callable[[], None]:
+        """How to make `deps`, sync or async, for each agent and tool step in the runs of this workflow."""
+
+    def get(self, name: str) -> Workflow:
+        """Raises `unknown_workflow`."""
+
+    def list(self) -> Sequence[Workflow]: ...
+
+    async def check(self, workflow: str | Workflow) -> Sequence[ParError]:
+        """All that is bound to fail in a run of it, each with the path to its step."""
+
+    async def run(
+        self,
+        workflow: str | Workflow,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        scope: AnyScope = DEFAULT_SCOPE,
+        parent: SessionHeader | None = None,
+    ) -> WorkflowRun:
+        """Run it until it has completed or waits. A failure is raised, with `run_id` and `step` in its details.
+
+        A repeated `run_id` joins, continues or reports that run; with other inputs it is a `request_conflict`.
+        A run with a `parent` is that session's to continue: where the run would fall due, the parent does.
+        """
+
+    async def start(
+        self,
+        workflow: str | Workflow,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        scope: AnyScope = DEFAULT_SCOPE,
+    ) -> WorkflowRun:
+        """As `run`, but return once the run is durable."""
+
+    async def resume(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> WorkflowRun:
+        """Continue as `run` does. One that has ended gives its outcome again."""
+
+    async def resolve(
+        self, run_id: str, step: str, action: Literal["retry", "skip", "fail"], *, scope: AnyScope = DEFAULT_SCOPE
+    ) -> None:
+        """Say what becomes of a tool step that was cut off. It runs nothing: `resume` or a worker does.
+
+        `step` is its path, or its id if no other unresolved step has that. Raises `nothing_to_resolve`.
+        """
+
+    async def cancel(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> bool:
+        """End a run and its running steps, from any process. False if it had ended."""
+
+    async def status(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> WorkflowRun:
+        """It takes no lease, nor do `steps` and `runs`."""
+
+    async def steps(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence[StepState]:
+        """Those that have begun, each after the one that encloses it."""
+
+    async def runs(
+        self, *, scope: AnyScope = DEFAULT_SCOPE, status: WorkflowStatus | None = None, limit: int = 50
+    ) -> Sequence[WorkflowRun]:
+        """The newest first."""

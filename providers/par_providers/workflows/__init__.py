@@ -1,0 +1,1 @@
+"""The workflows service: one interpreter, and two engines that say where its steps run."""

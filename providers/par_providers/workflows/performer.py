@@ -1,0 +1,147 @@
+"""Performing an agent, tool or approval step under its session's lease. Doing so twice repeats nothing."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json, to_jsonable_python
+
+from par_host import Approval, ApprovalPolicy, Context, LogicalSession, ParError, RunContext, ToolRequest, now_ms
+from par_providers.workflows.outcomes import Failed, Unfinished, facts
+from par_providers.workflows.step_log import StepLog, conversation_id
+
+_HOST_TROUBLE = ("host_stopping", "host_not_running", "session_busy", "lease_lost", "seq_conflict", "storage_failure")
+_REFUSED = ("approval_rejected", "approval_expired", "approval_withdrawn", "cancelled")
+
+
+class Performer:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self.deps: dict[str, Callable[[RunContext], Any]] = {}
+
+    async def perform(self, session: LogicalSession, log: StepLog) -> None:
+        """Until the step has ended or waits. Raises a `ParError` if this host cannot do it."""
+        start = log.start
+        run = RunContext(session, scope=session.header.scope, resumed=session.seq > 1)
+        if start["kind"] != "approval" and (factory := self.deps.get(start["workflow"])):
+            run.deps = await made if inspect.isawaitable(made := factory(run)) else made
+        while log.end is None:
+            if log.retry_at:
+                await asyncio.sleep((log.retry_at - now_ms()) / 1000)
+            try:
+                log.finish(session, "completed", output=await self._attempt(run, log))
+            except Unfinished as unfinished:
+                if (wait := unfinished.to_json()) != log.wait or session.status != "waiting":
+                    log.apply(session.append("step/wait", wait, status="waiting"))
+                return
+            except Failed as failed:
+                if log.failures < start["retries"] and await self._may_repeat(session, failed.error["code"]):
+                    at = now_ms() + round(min(start["retry_delay"] * 2**log.failures, 60) * 1000)
+                    log.apply(session.append("step/retry", {"error": failed.error, "at": at}, status="running"))
+                    run.resumed = True
+                else:
+                    log.finish(session, "failed", error=failed.error)
+
+    async def abandon(self, session: LogicalSession, log: StepLog) -> None:
+        """End a step that will never finish, so that nobody is left deciding on it."""
+        ctx, scope = self._ctx, session.header.scope
+        if ctx.approvals:
+            await ctx.approvals.withdraw(_call_id(session), scope=scope)
+        if log.start["kind"] in ("agent", "tool"):  # a tool may be an agent, whose session is named after the call
+            with suppress(ParError):  # it may not have begun
+                turn = conversation_id(session.id if log.start["kind"] == "agent" else _call_id(session))
+                await ctx.agents.cancel(turn, scope=scope)
+        log.finish(session, "cancelled")
+
+    async def _attempt(self, run: RunContext, log: StepLog) -> Any:
+        start = log.start
+        if start["kind"] == "approval":
+            return await self._ask_person(run, start)
+        work = self._call_tool(run, log) if start["kind"] == "tool" else self._ask_agent(run, start)
+        try:
+            async with asyncio.timeout(start["timeout"]):
+                return await work
+        except TimeoutError:
+            error = ParError(f"It did not finish within {start['timeout']:g} seconds.", category="timeout")
+            raise Failed(facts(start["path"], error)) from None
+
+    async def _call_tool(self, run: RunContext, log: StepLog) -> Any:
+        start, session, tools = log.start, run.session, self._ctx.tools
+        assert session
+        if logged := log.result:
+            content, code, is_json = logged["content"], logged["is_error"] and logged["code"], logged.get("is_json")
+        elif log.called and not self._is_idempotent(log.called):
+            raise Unfinished(unresolved=[start["path"]])
+        else:
+            tools.list([start["name"]])  # a host that lacks the tool leaves the step to one that has it
+            result = await tools.call(start["name"], start["input"], run=run, call_id=_call_id(session))
+            if result.waiting_for:
+                raise _waiting_for(result.waiting_for)
+            content, code, is_json = result.content, result.is_error and result.code, result.is_json
+        if code:
+            error = ParError(content, category="timeout" if code == "timeout" else "external_failure", code=code)
+            raise Failed(facts(start["path"], error))
+        if is_json:
+            with suppress(ValueError):  # a hook may have rewritten it
+                return from_json(content, allow_inf_nan=False)
+        return content
+
+    async def _ask_agent(self, run: RunContext, start: Mapping[str, Any]) -> Any:
+        """The same request each time, so that a retry or a resume continues the turn and repeats none of its tools."""
+        assert run.session
+        agents = self._ctx.agents
+        agents.get(start["name"])
+        try:
+            result = await agents.invoke(
+                start["name"],
+                start["input"],
+                output_type=start["output_schema"],
+                session_id=conversation_id(run.session.id),
+                request_id=run.session.id,
+                scope=run.scope,
+                deps=run.deps,
+                parent=run,
+            )
+        except ParError as error:
+            if error.code in (*_HOST_TROUBLE, "deps_required", "unknown_tool"):
+                raise
+            raise Failed(facts(start["path"], error)) from None
+        if result.status == "waiting":
+            raise _waiting_for(result.approvals)
+        return result.text if result.output is None else to_jsonable_python(result.output, fallback=str)
+
+    async def _ask_person(self, run: RunContext, start: Mapping[str, Any]) -> Any:
+        assert run.session
+        call = ToolRequest(_call_id(run.session), f"{start['workflow']}/{start['path']}", {}, run)
+        policy = ApprovalPolicy(start["roles"], start["timeout"], start["input"])
+        approval = await self._ctx.approvals.review(call, policy)
+        assert approval
+        if approval.status == "pending":
+            raise _waiting_for([approval])
+        if approval.status == "approved":
+            return {"approved": True, "by": approval.by, "reason": approval.reason}
+        cause = {"rejected": f"{approval.by} rejected it. {approval.reason}", "expired": "Nobody decided in time."}
+        message = cause.get(approval.status, "The request was withdrawn.").strip()
+        error = ParError(message, category="permission_denied", code=f"approval_{approval.status}")
+        raise Failed(facts(start["path"], error))
+
+    async def _may_repeat(self, session: LogicalSession, code: str) -> bool:
+        """Not after a person's no, nor if a tool that is not idempotent began and may have had its effect."""
+        if code in _REFUSED:
+            return False
+        log = StepLog.of(await session.snapshot_events())
+        unsure = code in ("timeout", "outcome_unknown", "hook_failed", "result_too_large", "invalid_output")
+        return not (unsure and log.called) or self._is_idempotent(log.called)
+
+    def _is_idempotent(self, tool: str) -> bool:
+        return self._ctx.tools.list([tool])[0].idempotent
+
+
+def _call_id(session: LogicalSession) -> str:
+    return f"call_{session.id}"
+
+
+def _waiting_for(approvals: Sequence[Approval]) -> Unfinished:
+    return Unfinished.of_all(Unfinished([approval.id], deadline=approval.expires_at) for approval in approvals)
