@@ -229,7 +229,8 @@ async def test_a_malformed_decision_changes_nothing(wrong):
 
 @pytest.mark.parametrize("enabled", [True, False])
 async def test_with_no_session_or_no_service_only_the_tools_that_need_approval_are_refused(enabled):
-    async with Host.from_dict({"services": {"approvals": {"enabled": enabled}, "agents": {"enabled": False}}}) as host:
+    services = {"approvals": {"enabled": enabled}, "agents": {"enabled": False}, "workflows": {"enabled": False}}
+    async with Host.from_dict({"services": services}) as host:
         host.tools.register(lambda big: "ran", name="t", approval=lambda call: call.arguments["big"])
         assert [(await host.tools.call("t", {"big": big})).code for big in (True, False)] == ["approval_required", None]
 

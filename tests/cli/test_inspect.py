@@ -24,7 +24,7 @@ def test_check_shows_who_provides_what_and_from_which_file(staged):
 
 
 def test_check_needs_no_agents_service():
-    Path("compose.toml").write_text("services.agents.enabled = false")
+    Path("compose.toml").write_text("services.agents.enabled = false\nservices.workflows.enabled = false")
     assert par("check", "--json").json["agents"] == []
 
 

@@ -37,7 +37,7 @@ async def calling(providers=None, *, retry=None, plugins=None, instances=None):
     composition = {
         "services": {
             name: {"enabled": False}
-            for name in ("sessions", "approvals", "tools", "agents", "session_storage", "session_query")
+            for name in ("sessions", "approvals", "tools", "agents", "workflows", "session_storage", "session_query")
         },
         "providers": providers or {},
         "plugins": {"retry": {"enabled": False} if retry is None else retry, **(plugins or {})},

@@ -1,0 +1,236 @@
+"""The syntax of `when` and `until`. It has no loop and no call, so each part is visited at most once."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from par_host import ParError
+from par_providers.workflows.templates import DOTTED, Names, Reference, as_text, kind_of, look_up, opened
+
+MAX_DEPTH = 32
+MAX_TOKENS = 1000
+_LITERALS = {"true": True, "false": False, "null": None}
+KEYWORDS = frozenset({*_LITERALS, "and", "or", "not", "in", "contains", "has", "matches", "empty", "len"})
+_NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_TOKEN = re.compile(rf""""[^"]*"|'[^']*'|\{{\{{\s*{DOTTED}\s*\}}\}}|{DOTTED}|{_NUMBER.pattern}|[=!<>]=|\S""")
+_NAME = re.compile(rf"\{{\{{\s*({DOTTED})\s*\}}\}}|({DOTTED})")
+
+Part = Callable[[Names], Any]
+
+
+def holds(text: str, names: Names) -> bool:
+    return _truth(_parse(text)[0](names))
+
+
+def references(text: str) -> Sequence[Reference]:
+    """All that it may look up. Raises `invalid_condition`."""
+    return _parse(text)[1]
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> tuple[Part, Sequence[Reference]]:
+    parser = _Parser(text)
+    whole = parser.either(0)
+    parser.expect("", "`and`, `or`, a comparison such as `==`, or the end")
+    return whole, parser.references
+
+
+class _Parser:
+    """Recursive descent, from the loosest binding to the tightest."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.references: list[Reference] = []
+        self._tokens: list[str] = []
+        for token in _TOKEN.finditer(text):
+            self._tokens.append(token[0])
+            if len(self._tokens) > MAX_TOKENS:
+                raise self._invalid(f"it has over {MAX_TOKENS:,} parts", "Use `in` with a list, or a tool.")
+        self._tokens = ["", *reversed(self._tokens)]
+
+    def either(self, depth: int) -> Part:
+        return self._joined("or", any, lambda: self._joined("and", all, lambda: self._negation(depth)))
+
+    def expect(self, token: str, wanted: str = "") -> None:
+        if not self._take(token):
+            raise self._unexpected(wanted or f"`{token}`")
+
+    def _joined(self, word: str, combine: Callable[[Any], bool], operand: Callable[[], Part]) -> Part:
+        parts = [operand()]
+        while self._take(word):
+            parts.append(operand())
+        return parts[0] if len(parts) == 1 else lambda names: combine(_truth(part(names)) for part in parts)
+
+    def _negation(self, depth: int) -> Part:
+        if depth > MAX_DEPTH:
+            raise self._invalid(f"it is nested over {MAX_DEPTH} deep", "Simplify it.")
+        if not self._take("not"):
+            return self._comparison(depth)
+        inner = self._negation(depth + 1)
+        return lambda names: not _truth(inner(names))
+
+    def _comparison(self, depth: int) -> Part:
+        left = self._value(depth)
+        if self._take("matches"):
+            pattern = self._pattern()
+            return lambda names: pattern.isinstance_python(as_text(left(names)).encode(errors="replace"))
+        if self._take("not"):
+            self.expect("in")
+            within = self._value(depth)
+            return lambda names: not _contains(within(names), left(names))
+        if self._tokens[-1] not in _OPERATORS:
+            return left
+        compare = _OPERATORS[self._tokens.pop()]
+        right = self._value(depth)
+        return lambda names: compare(left(names), right(names))
+
+    def _value(self, depth: int) -> Part:
+        token = self._tokens[-1]
+        if self._take("("):
+            inner = self.either(depth + 1)
+            self.expect(")")
+            return inner
+        if self._take("["):
+            members: list[Part] = []
+            while not self._take("]"):
+                members.append(self.either(depth + 1))
+                if self._tokens[-1] != "]":
+                    self.expect(",", "`,` or `]`")
+            return lambda names: [member(names) for member in members]
+        if token in _FUNCTIONS and self._tokens[-2] == "(":
+            function = _FUNCTIONS[self._tokens.pop()]
+            argument = self._value(depth)
+            return lambda names: function(argument(names))
+        if token not in KEYWORDS and (name := _NAME.fullmatch(self._tokens[-1])):
+            self._tokens.pop()
+            self.references.append(reference := tuple((name[1] or name[2]).split(".")))
+            return partial(look_up, reference, strict=False)
+        literal = self._literal()
+        return lambda names: literal
+
+    def _literal(self) -> Any:
+        token = self._tokens[-1]
+        if _is_quoted(token):
+            if re.search(rf"\{{\{{\s*{DOTTED}\s*\}}\}}", token):
+                raise self._invalid("a name in quotes is never filled in", "Write it without the quotes.")
+            return self._tokens.pop()[1:-1]
+        if token in ("true", "false", "null") or _is_number(_scalar(token)):
+            return _LITERALS.get(self._tokens.pop(), _scalar(token))
+        raise self._unexpected("a name or a value")
+
+    def _pattern(self) -> SchemaValidator:
+        """Rust's engine takes time in proportion to the text, whatever the pattern."""
+        if not _is_quoted(self._tokens[-1]):
+            raise self._unexpected("a pattern in quotes")
+        try:
+            return SchemaValidator(core_schema.str_schema(pattern=self._literal(), regex_engine="rust-regex"))
+        except (SchemaError, ValueError) as error:
+            cause = str(error).splitlines()[-1].strip().removeprefix("error: ").removeprefix("SchemaError: ")
+            raise self._invalid(f"its pattern is refused ({cause[:200]})", "Correct the pattern.") from None
+
+    def _take(self, token: str) -> bool:
+        if found := self._tokens[-1] == token:
+            self._tokens.pop()
+        return found
+
+    def _unexpected(self, wanted: str) -> ParError:
+        found = repr(self._tokens[-1][:40]) if self._tokens[-1] else "the end"
+        return self._invalid(f"it needs {wanted} at {found}", "One reads like: total > 100 and tier == 'gold'.")
+
+    def _invalid(self, cause: str, remedy: str) -> ParError:
+        message = f"The condition {self._text[:100]!r} is malformed: {cause}."
+        return ParError(message, code="invalid_condition", remedy=remedy)
+
+
+def _is_quoted(token: str) -> bool:
+    return len(token) > 1 and token[0] in "\"'"
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _scalar(value: Any) -> Any:
+    """Text that spells a number or a boolean, as that: it is how a model or a command line gives one."""
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) in ("true", "false"):
+        return word == "true"
+    if _NUMBER.fullmatch(word):
+        with suppress(ValueError):
+            return int(word)
+        if math.isfinite(number := float(word)):
+            return number
+    return value
+
+
+def _truth(value: Any) -> bool:
+    return bool(_scalar(opened(value)))
+
+
+def _alike(left: Any, right: Any) -> tuple[Any, Any]:
+    """Text is read as something else only beside something else."""
+    if isinstance(left, str) and isinstance(right, str):
+        return left, right
+    return _scalar(opened(left)), _scalar(opened(right))
+
+
+def _equal(left: Any, right: Any) -> bool:
+    left, right = _alike(left, right)
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def _ordered(compare: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    if _is_number(a := _scalar(left)) and _is_number(b := _scalar(right)):
+        return compare(a, b)
+    if isinstance(left, str) and isinstance(right, str):
+        return compare(left, right)
+    raise _failed(f"A condition cannot order {kind_of(left)} and {kind_of(right)}.")
+
+
+def _contains(whole: Any, part: Any) -> bool:
+    if isinstance(whole, str) and not isinstance(opened(whole), list):
+        return part is not None and as_text(part) in whole
+    if isinstance(whole := opened(whole), list):
+        return any(_equal(member, part) for member in whole)
+    if whole is None or isinstance(whole, dict):
+        return _has(whole, part)
+    raise _failed(f"A condition cannot look inside {kind_of(whole)}.")
+
+
+def _has(whole: Any, key: Any) -> bool:
+    return isinstance(whole := opened(whole), dict) and as_text(key) in whole
+
+
+def _length(value: Any) -> int:
+    if value is None or isinstance(value, str | list | dict):
+        return len(opened(value) or "")
+    raise _failed(f"A condition cannot take the length of {kind_of(value)}.")
+
+
+def _is_empty(value: Any) -> bool:
+    return opened(value.strip() if isinstance(value, str) else value) in (None, "", [], {})
+
+
+def _failed(cause: str) -> ParError:
+    return ParError(cause, code="condition_failed", remedy="Check the field's name, or test `not empty(x)` first.")
+
+
+_FUNCTIONS: dict[str, Callable[[Any], Any]] = {"len": _length, "empty": _is_empty}
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": _equal,
+    "!=": lambda left, right: not _equal(left, right),
+    "<": partial(_ordered, operator.lt),
+    "<=": partial(_ordered, operator.le),
+    ">": partial(_ordered, operator.gt),
+    ">=": partial(_ordered, operator.ge),
+    "in": lambda part, whole: _contains(whole, part),
+    "contains": _contains,
+    "has": _has,
+}
