@@ -99,7 +99,12 @@ class Workflows:
         return await self._outcome(self._passes.begin(Pass(header.id, header.scope)))
 
     async def resolve(self, run_id: str, step: str, action: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
-        await resolve(self._ctx, await RunLog.read(self._ctx, run_id, scope), step, action)
+        log = await RunLog.read(self._ctx, run_id, scope)
+        paths = log.wait.get("unresolved", [])
+        if log.status == "running":  # after a crash, no pass has yet found what was cut off
+            states = await self._passes.look(log)
+            paths = [it.path for it in states if it.kind == "tool" and it.status in ("running", "unresolved")]
+        await resolve(self._ctx, log, paths, step, action)
 
     async def cancel(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> bool:
         if (log := await RunLog.read(self._ctx, run_id, scope)).has_ended:
