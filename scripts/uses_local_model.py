@@ -9,7 +9,7 @@ from par_host.kernel.host import compose
 from par_host.kernel.mounts import select
 
 ONE_AGENT = ("chat", "run")
-EVERY_AGENT = ("check", "resume", "worker")
+EVERY_AGENT = ("check", "resume", "worker", "workflow run", "workflow resume")
 
 
 def uses_local_model(words):
@@ -17,7 +17,9 @@ def uses_local_model(words):
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--agent")
     parser.add_argument("-h", "--help", action="store_true")
-    options, _ = parser.parse_known_args(own)
+    options, rest = parser.parse_known_args(own)
+    if command == "workflow":
+        command = " ".join([command, *rest[:1]])
     if options.help or command not in (*ONE_AGENT, *EVERY_AGENT):
         return False
     composition = compose(files)

@@ -67,6 +67,11 @@ def test_a_gitignore_gains_only_what_it_lacks(before, after):
         ("run --help", "", False),
         ("--help", "", False),
         ("plugins", "", False),
+        ("workflow run refund --input price=2", "", True),
+        ("workflow resume wf_1", "", True),
+        ("workflow resume wf_1", "PAR_MODEL=openai/gpt-5", False),
+        ("workflow status run", "", False),
+        ("workflow", "", False),
     ],
 )
 def test_the_script_installs_the_local_model_only_for_a_call_that_uses_it(line, dotenv, expected):

@@ -1,4 +1,4 @@
-"""List and decide the tool calls that wait for a person.
+"""List and decide the tool calls and workflow steps that wait for a person.
 
 They reach every scope unless --scope names one. None runs a tool or calls a model: `par resume` or a worker does.
 """
@@ -9,7 +9,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
 
 from par_host import ALL_SCOPES, Host, Invocation, printable
-from par_plugins.support.approvals import add_role_option, command, describe, os_user, parse_arguments, status
+from par_plugins.support.approvals import (
+    add_role_option,
+    command,
+    describe,
+    os_user,
+    parse_arguments,
+    status,
+    workflow_run_of,
+)
 from par_plugins.support.maintenance import whole_host
 from par_plugins.support.terminal import note
 
@@ -37,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
         add_role_option(sub)
         sub.add_argument("--reason", metavar="TEXT", default="", help="kept with the decision")
     for sub in (approve, reject):
-        sub.add_argument("--resume", action="store_true", help="have a worker continue the turn")
+        sub.add_argument("--resume", action="store_true", help="have a worker continue the turn or run")
     approve.add_argument("--arguments", metavar="JSON", type=parse_arguments, help="run it with these instead")
     escalate.add_argument("--to", metavar="ROLE", action="append", required=True, help="may repeat")
 
@@ -80,8 +88,11 @@ async def _decide(invocation: Invocation, host: Host) -> None:
         note(f"{approval.id} was already {status(approval)}. Nothing changed.")
     else:
         note(f"{approval.id} ({approval.tool}) is {status(approval)}.")
+    run_id = await workflow_run_of(host, approval.session_id)
     if args.resume and not repeated:
-        note("A worker will continue the turn.")
+        note(f"A worker will continue the {'run' if run_id else 'turn'}.")
+    elif run_id:
+        note(f"Go on with: {command(invocation, ['workflow', 'resume'], run_id)}")
     else:
         note(f"Go on with: {command(invocation, ['resume'], approval.session_id)}")
     if args.json:

@@ -7,8 +7,8 @@ import sys
 from argparse import ArgumentParser
 from contextlib import redirect_stdout
 
-from par_host import ALL_SCOPES, Invocation
-from par_plugins.support.approvals import tell_waiting
+from par_host import ALL_SCOPES, Invocation, ParError
+from par_plugins.support.approvals import command, tell_waiting, workflow_run_of
 from par_plugins.support.turns import TurnView
 
 
@@ -21,6 +21,9 @@ async def run(invocation: Invocation) -> int:
     args = invocation.args
     with redirect_stdout(sys.stderr):  # what a plugin or a tool prints is no part of the answer
         async with invocation.host() as host:
+            if run_id := await workflow_run_of(host, args.session):
+                remedy = f"Go on with: {command(invocation, ['workflow', 'resume'], run_id)}"
+                raise ParError(f"{args.session!r} belongs to a workflow.", code="wrong_call", remedy=remedy)
             result = await host.agents.resume(args.session, scope=ALL_SCOPES)
             TurnView(None if args.json else invocation.stdout).conclude(result)
             if args.json:

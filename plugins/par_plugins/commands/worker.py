@@ -1,6 +1,6 @@
-"""Continue turns that were approved, or whose process died.
+"""Continue turns and workflow runs that were approved, or whose process died.
 
-SIGTERM or Ctrl-C lets the running turns finish, then exits 0.
+SIGTERM or Ctrl-C lets the running turns and steps finish, then exits 0.
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import sys
 from argparse import ArgumentParser
 from contextlib import redirect_stdout, suppress
 
-from par_host import Context, Event, Invocation, TurnEnded, TurnStarted, plugin
+from par_host import Context, Event, Invocation, TurnEnded, TurnStarted, WorkflowEnded, WorkflowStarted, plugin
 from par_plugins.support.terminal import note
 
 
@@ -24,7 +24,7 @@ async def run(invocation: Invocation) -> None:
             await host.start()
             note("[worker] Ready.")
             await asyncio.Event().wait()
-        note("[worker] Finishing the running turns. Ctrl-C ends them at once.")
+        note("[worker] Finishing the running turns and steps. Ctrl-C ends them at once.")
         await host.close()
     note("[worker] Stopped.")
 
@@ -36,6 +36,10 @@ def report(ctx: Context) -> None:
             note(f"[turn] {event.session_id} taken up by {event.agent}")
         elif isinstance(event, TurnEnded):
             note(f"[turn] {event.session_id} {event.status}{f' ({event.code})' if event.code else ''}")
+        elif isinstance(event, WorkflowStarted):
+            note(f"[workflow] {event.run_id} taken up ({event.workflow})")
+        elif isinstance(event, WorkflowEnded):
+            note(f"[workflow] {event.run_id} {'left unfinished' if event.status == 'running' else event.status}")
 
-    ctx.events.subscribe(TurnStarted, tell)
-    ctx.events.subscribe(TurnEnded, tell)
+    for kind in (TurnStarted, TurnEnded, WorkflowStarted, WorkflowEnded):
+        ctx.events.subscribe(kind, tell)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from par_host import Approval, Host, Invocation, ParError, RunResult, printable
+from par_host import ALL_SCOPES, Approval, Host, Invocation, ParError, RunResult, printable
 from par_plugins.support import standard_input
 from par_plugins.support.terminal import note
 
@@ -65,21 +65,34 @@ def _visible(line: str) -> str:
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in line)
 
 
-def command(invocation: Invocation, words: Sequence[str], id: str) -> str:
+def command(invocation: Invocation, words: Sequence[str], *operands: str) -> str:
     """A line to paste, on the same composition. What `--set` said may be secret, so it is not repeated."""
     named = invocation.files != (Path("compose.toml"),)
     files = [word for file in invocation.files if named for word in ("-c", str(file))]
-    line = shlex.join(["par", *words, *files, *(["--"] if id.startswith("-") else []), id])
+    dashes = ["--"] if any(operand.startswith("-") for operand in operands) else []
+    line = shlex.join(["par", *words, *files, *dashes, *operands])
     return f"{line}  # with the same --set" if invocation.overrides else line
+
+
+async def workflow_run_of(host: Host, session_id: str) -> str | None:
+    """The run to resume, if this session is a workflow's or a step's."""
+    with suppress(ParError):  # whoever goes on to use the session reports it
+        header = (await host.sessions.tip(session_id, scope=ALL_SCOPES)).header
+        return {"workflow": header.id, "step": header.parent}.get(header.kind)
+    return None
+
+
+def tell_how_to_decide(invocation: Invocation, approval: Approval) -> None:
+    note(describe(approval))
+    role = [f"--role={name}" for name in approval.roles[:1]]
+    for verb in ("approve", "reject"):
+        note(f"  {command(invocation, ['approvals', verb, *role], approval.id)}")
 
 
 def tell_waiting(invocation: Invocation, result: RunResult[Any]) -> None:
     note("The turn is waiting for a decision.")
     for approval in result.approvals:
-        note(describe(approval))
-        role = [f"--role={name}" for name in approval.roles[:1]]
-        for verb in ("approve", "reject"):
-            note(f"  {command(invocation, ['approvals', verb, *role], approval.id)}")
+        tell_how_to_decide(invocation, approval)
     note(f"Then go on with: {command(invocation, ['resume'], result.session_id)}")
 
 

@@ -1,7 +1,8 @@
 """Text for people. All of it passes `printable`, since models, tools and servers write some of it."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterable, Sequence
 
 from par_host import printable
 
@@ -25,3 +26,12 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return number

@@ -4,7 +4,7 @@ They reach every scope unless --scope names one. None calls a model or starts re
 """
 
 import sys
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser
 from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -12,6 +12,7 @@ from pathlib import Path
 from par_host import ALL_SCOPES, Invocation
 from par_plugins.commands.sessions import copying, exporting, importing, listing, transcript, upkeep
 from par_plugins.support.confirmation import add_yes_option
+from par_plugins.support.terminal import at_least
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -36,7 +37,7 @@ def configure(parser: ArgumentParser) -> None:
 
     sub = add("fork", upkeep.fork)
     sub.add_argument("source", metavar="ID")
-    sub.add_argument("--at", metavar="SEQ", type=_at_least(0), help="the last event to keep (default: all)")
+    sub.add_argument("--at", metavar="SEQ", type=at_least(0), help="the last event to keep (default: all)")
     sub.add_argument("--id", metavar="NEW", help="the fork's id (default: a new one)")
 
     sub = add("stats", listing.stats, json=True)
@@ -79,13 +80,4 @@ def _add_filters(parser: ArgumentParser, *, limit: bool = True) -> None:
     parser.add_argument("--parent", metavar="ID", help="forks and children of this session")
     if limit:
         described = f"default: {listing.SHOWN}, or with --json all"
-        parser.add_argument("--limit", metavar="N", type=_at_least(1), help=described)
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
-
-    return number
+        parser.add_argument("--limit", metavar="N", type=at_least(1), help=described)

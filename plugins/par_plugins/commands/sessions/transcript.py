@@ -152,4 +152,28 @@ def _describe(type: str, data: dict[str, Any], tools: dict[str, str]) -> tuple[s
             return "turn ends", [data["status"]], str(data.get("error", {}).get("message", ""))
         case "request/header":
             return "request", [data["model"]], data["instructions"]
-    return "event", [type], json.dumps(data, ensure_ascii=False) if data else ""
+        case "workflow/start":
+            return "workflow starts", [data["workflow"]], _plain(data["inputs"] or None)
+        case "workflow/resume":
+            return "workflow resumes", [], ""
+        case "workflow/resolve":
+            return "step is resolved", [data["step"], data["action"]], ""
+        case "step/start":
+            return "step starts", [data["path"], data["kind"], data.get("name")], _plain(data.get("input"))
+        case "step/retry":
+            return "step will be retried", [data["error"]["code"]], data["error"]["message"]
+        case "workflow/wait" | "step/wait":
+            awaited = [
+                *(f"approval {id}" for id in data["approvals"]),
+                *(f"unresolved {p}" for p in data["unresolved"]),
+            ]
+            return f"{type.partition('/')[0]} waits", [], "\n".join(awaited)
+        case "workflow/end" | "step/end":
+            error = data.get("error") or {}
+            text = error.get("message") or _plain(data.get("output"))
+            return f"{type.partition('/')[0]} ends", [data["status"], error.get("step")], text
+    return "event", [type], _plain(data or None)
+
+
+def _plain(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
