@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from par_host.testing.skills import SkillsContract as SkillsContract
     from par_host.testing.storage import StorageContract as StorageContract
     from par_host.testing.tools import ToolsContract as ToolsContract
+    from par_host.testing.workflows import WorkflowsContract as WorkflowsContract
 
 __all__ = ["ScriptedModel"]
 
@@ -41,6 +42,7 @@ _SUITES = {
     "SessionsContract": "sessions",
     "SkillsContract": "skills",
     "StorageContract": "storage",
+    "WorkflowsContract": "workflows",
 }
 
 

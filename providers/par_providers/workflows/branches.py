@@ -46,8 +46,9 @@ class Branches:
             raise failures.exceptions[0] from None
 
     @property
-    def unfinished(self) -> list[int]:
-        return [position for position, outcome in enumerate(self._outcomes) if isinstance(outcome, Unfinished)]
+    def unneeded(self) -> list[int]:
+        """The positions of the unfinished branches whose outcome no longer matters."""
+        return [at for at in range(self._needed, len(self._outcomes)) if isinstance(self._outcomes[at], Unfinished)]
 
     def result(self) -> Any:
         """Raises `Failed` and `Unfinished`. Without any branch, only `collect` has a result: the others give null."""

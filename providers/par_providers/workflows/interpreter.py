@@ -9,7 +9,7 @@ from typing import Any, Literal
 from par_host import ParError, Workflow, WorkflowStep, now_ms
 from par_providers.workflows import conditions, templates
 from par_providers.workflows.branches import Branches
-from par_providers.workflows.outcomes import Failed, Unfinished, facts
+from par_providers.workflows.outcomes import REFUSALS, Failed, Unfinished, facts
 from par_providers.workflows.report import Report
 from par_providers.workflows.step_log import StepLog
 from par_providers.workflows.steps import Steps
@@ -64,8 +64,9 @@ class Interpreter:
             else:
                 value = await self._result(step, path, names, frame)
         except Failed as failed:
-            # A refused approval stops the run unless its own step says otherwise.
-            policy = step.on_failure or (frame.on_failure if kind in ("agent", "tool", "workflow") else "fail")
+            # A refused approval stops the run, unless its own step or one around it says otherwise.
+            covered = kind in ("agent", "tool", "workflow") and failed.error["code"] not in REFUSALS
+            policy = step.on_failure or (frame.on_failure if covered else "fail")
             if policy == "fail":
                 raise
             names.update(before, **dict.fromkeys(inner_ids(step)))
@@ -188,16 +189,10 @@ class Interpreter:
         branches = Branches(len(items), step.reduce)
         lanes = (step.limit or (len(items) if children else frame.lanes)) if frame.report is None else 1
         await branches.run(branch, lanes, visit_all=frame.mode != "run")
-        try:
-            value = branches.result()
-        except Failed as failed:
-            value = failed
-        for position in branches.unfinished if frame.mode == "run" else ():  # they are no longer needed
+        for position in branches.unneeded if frame.mode == "run" else ():
             with suppress(Failed, Unfinished):
                 await branch(position, lambda: True, "close")
-        if isinstance(value, Failed):
-            raise value
-        return value
+        return branches.result()
 
 
 def _start(step: WorkflowStep, path: str, names: Names) -> dict[str, Any]:

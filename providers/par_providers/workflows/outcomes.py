@@ -5,6 +5,8 @@ from typing import Any
 
 from par_host import ParError
 
+REFUSALS = ("approval_rejected", "approval_expired", "approval_withdrawn")
+
 
 class Failed(Exception):
     """A step has failed for good. A `ParError` is the host's trouble instead, and leaves the run unfinished."""

@@ -9,11 +9,10 @@ from typing import Any
 from pydantic_core import from_json, to_jsonable_python
 
 from par_host import Approval, ApprovalPolicy, Context, LogicalSession, ParError, RunContext, ToolRequest, now_ms
-from par_providers.workflows.outcomes import Failed, Unfinished, facts
+from par_providers.workflows.outcomes import REFUSALS, Failed, Unfinished, facts
 from par_providers.workflows.step_log import StepLog, conversation_id
 
 _HOST_TROUBLE = ("host_stopping", "host_not_running", "session_busy", "lease_lost", "seq_conflict", "storage_failure")
-_REFUSED = ("approval_rejected", "approval_expired", "approval_withdrawn", "cancelled")
 
 
 class Performer:
@@ -129,7 +128,7 @@ class Performer:
 
     async def _may_repeat(self, session: LogicalSession, code: str) -> bool:
         """Not after a person's no, nor if a tool that is not idempotent began and may have had its effect."""
-        if code in _REFUSED:
+        if code in (*REFUSALS, "cancelled"):
             return False
         log = StepLog.of(await session.snapshot_events())
         unsure = code in ("timeout", "outcome_unknown", "hook_failed", "result_too_large", "invalid_output")

@@ -56,7 +56,7 @@ class Steps:
     def session_id(self, path: str) -> str:
         return step_id(self._run, path)
 
-    def _publish(self, kind: type[Event], path: str, **fields: Any) -> None:
+    def _publish(self, kind: type[Event], path: str, /, **fields: Any) -> None:
         if self._ctx.events.wants(kind):
             fields |= {"workflow": self._workflow, "path": path, "session_id": self.session_id(path)}
             self._ctx.events.publish(kind(run_id=self._run.id, scope=self._run.scope, **fields))

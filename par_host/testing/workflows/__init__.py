@@ -1,0 +1,12 @@
+"""The contract of the `workflows` service."""
+
+from par_host.testing.workflows.failures import FailureTests
+from par_host.testing.workflows.kinds import KindTests
+from par_host.testing.workflows.runs import RunTests
+from par_host.testing.workflows.waits import WaitTests
+
+__all__ = ["WorkflowsContract"]
+
+
+class WorkflowsContract(KindTests, FailureTests, WaitTests, RunTests):
+    """Subclass it and supply `mount`, the `[services.workflows]` table."""
