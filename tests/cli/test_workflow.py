@@ -169,6 +169,13 @@ def test_the_sessions_of_a_run_read_as_prose():
     assert offered(par("resume", step["id"]), "resume") == [["workflow", "resume", "r1"]]
 
 
+def test_a_run_of_many_steps_names_only_its_first_descendants():
+    step = "{ tool = 'calculator', args = { expression = '1' } },"
+    define(f"[workflows.many]\nsteps = [{step * 12}]")
+    par("workflow", "run", "many", "--run-id", "r1")
+    assert re.search(r"Descendants +(step_\w+, ){10}and 2 more\n", par("sessions", "show", "r1").out)
+
+
 def test_the_graph_has_every_path_and_keeps_text_as_text():
     define("""
 [workflows.all]

@@ -22,6 +22,7 @@ from par_plugins.commands.sessions.output import local_time, say
 from par_plugins.support.terminal import brief, table
 
 _PAGE = 512
+_NAMED = 10
 
 
 @dataclass
@@ -83,6 +84,9 @@ def _facts(lineage: Lineage) -> list[tuple[str, str]]:
     ancestors = [ancestor.id for ancestor in lineage.ancestors]
     if lineage.missing_parent:
         ancestors.append(f"{lineage.missing_parent} (deleted)")
+    descendants = [descendant.id for descendant in lineage.descendants]
+    if len(descendants) > _NAMED:  # a workflow run has one for each step
+        descendants[_NAMED:] = [f"and {len(descendants) - _NAMED:,} more"]
     facts = {
         "Session": info.id,
         "Title": info.title,
@@ -94,7 +98,7 @@ def _facts(lineage: Lineage) -> list[tuple[str, str]]:
         "Updated": local_time(info.updated_at),
         "Forked from": info.inherited and f"{info.parent} at seq {info.inherited - 1}",
         "Ancestors": ", ".join(ancestors),
-        "Descendants": ", ".join(descendant.id for descendant in lineage.descendants),
+        "Descendants": ", ".join(descendants),
     }
     return [(name, value) for name, value in facts.items() if value]
 
