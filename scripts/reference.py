@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from par_host import installed_plugins
+from par_host import WorkflowStep, installed_plugins
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MARK = "<!-- The rest is written by scripts/reference.py. -->\n"
@@ -26,7 +26,9 @@ def rewritten(page: str) -> str:
             title = f'`[{table}]` `use = "{found.name}"`' if section == "services" else f"`[{table}.{found.name}]`"
             parts.append(f"### {title}\n\n{keys(plugin.config_type)}")
             if plugin.entries:
-                parts.append(f"### `[{plugin.provides}.<name>]`\n\n{keys(plugin.entries, but='name')}")
+                entries = f"### `[{plugin.provides}.<name>]`\n\n{keys(plugin.entries, but='name')}"
+                parts += [entries] * (entries not in parts)  # two engines may take the same tables
+    parts.append(f"### A step of a workflow\n\n{keys(WorkflowStep)}")
     return "\n".join(parts)
 
 
@@ -34,6 +36,8 @@ def keys(model: type[BaseModel] | None, but: str = "") -> str:
     if model is None:
         return "It has no keys.\n"
     schema = model.model_json_schema()
+    if "$ref" in schema:  # the model refers to itself
+        schema = schema["$defs"][model.__name__]
     rows = ["| Key | Type | Default | Notes |", "|---|---|---|---|"]
     for name, field in schema["properties"].items():
         if name != but:
@@ -45,8 +49,8 @@ def keys(model: type[BaseModel] | None, but: str = "") -> str:
 
 
 def kind(field: dict[str, Any]) -> str:
-    if "anyOf" in field:
-        return " or ".join(kind(other) for other in field["anyOf"] if other.get("type") != "null")
+    if others := field.get("anyOf") or field.get("oneOf"):
+        return " or ".join(kind(other) for other in others if other.get("type") != "null")
     names = {"password": "secret", "path": "path", "object": "table", "array": "list"}
     name = field.get("type", "table")
     return names.get(field.get("format", name), name)

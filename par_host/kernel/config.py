@@ -70,7 +70,7 @@ def _explain(model: type[BaseModel], table: Any, error: Exception) -> Iterator[t
             yield key, _REQUIRED, f"Add it. {described}"
         else:
             cause = item["msg"].removeprefix("Value error, ").rstrip(".")
-            yield key, f"{cause}.", f"Correct the value. {described}"
+            yield key, cause if cause.endswith("?") else f"{cause}.", f"Correct the value. {described}"
 
 
 def _fields(hint: Any) -> dict[str, Any]:

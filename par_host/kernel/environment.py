@@ -13,7 +13,7 @@ from par_host.errors import ParError
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 64
-_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?!\{)(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")  # ${{x}} is a template's
 _SHELL_PREFIX = re.compile(r"^[ \t]*(\$env:|set +(?=\w))", re.MULTILINE | re.IGNORECASE)
 _WINDOWS_PATH = re.compile(r"""(= *)"([A-Za-z]:\\(?!\\)[^"'\n]*)\"""")  # in which \n and \t are no escapes
 

@@ -1,6 +1,6 @@
 """Check the composition, and show who provides what.
 
-It starts the host and resolves every agent's model, tools and options. It calls no model.
+It starts the host and resolves every agent's model, tools and options, and every workflow's steps. It calls no model.
 """
 
 import json
@@ -55,13 +55,24 @@ async def _check(invocation: Invocation, agents: list[dict[str, Any]]) -> Sequen
         for agent in host.agents.list() if any(mount.provides == "agents" for mount in host.mounts) else ():
             agents.append({"name": agent.name, "model": agent.model, "tools": list(agent.tools)})
             faults += [_fault(invocation, agent.name, error) for error in await host.agents.check(agent.name)]
+        for workflow in host.workflows.list() if any(mount.provides == "workflows" for mount in host.mounts) else ():
+            faults += [_step_fault(invocation, workflow.name, error) for error in await host.workflows.check(workflow)]
     if faults:
-        raise CompositionError(faults)
+        raise CompositionError(list(dict.fromkeys(faults)))  # a sub-workflow's come with each that runs it
     return host.mounts
 
 
 def _fault(invocation: Invocation, agent: str, error: ParError) -> Fault:
     key = ("agents", agent, _KEY_AT_FAULT.get(error.code, "model"))
+    return _placed(invocation, key, error)
+
+
+def _step_fault(invocation: Invocation, workflow: str, error: ParError) -> Fault:
+    part = "on_failure" if error.details.get("step", "").startswith("on_failure.") else "steps"
+    return _placed(invocation, ("workflows", error.details.get("workflow", workflow), part), error)
+
+
+def _placed(invocation: Invocation, key: tuple[str, ...], error: ParError) -> Fault:
     remedy = f"{error.remedy} {_UNSEEN_TOOL}" if error.code == "unknown_tool" else error.remedy
     return Fault(invocation.origin(*key), ".".join(key), error.message, remedy)
 

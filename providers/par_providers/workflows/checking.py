@@ -57,7 +57,7 @@ def name_faults(plan: Mapping[str, Workflow], ctx: Context) -> list[ParError]:
         if step.agent is not None and step.agent not in agents:
             yield ParError.unknown("agent", step.agent, agents, "An [agents.<name>] table defines one.")
         if step.tool is not None and step.tool not in tools:
-            yield ParError.unknown("tool", step.tool, tools, "Mount the plugin that has it.")
+            yield ParError.unknown("tool", step.tool, tools)
         if step.approval is not None and ctx.approvals is None:
             cause = "Nobody can be asked without the approvals service."
             yield ParError(cause, category="unsupported", remedy="Enable [services.approvals].")

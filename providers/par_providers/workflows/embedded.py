@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from par_host import Context, SessionHeader, SessionService, Workflow, plugin
+from par_host import Context, SessionHeader, SessionService, plugin
 from par_providers.workflows.engine import Config
 from par_providers.workflows.performer import Performer
 from par_providers.workflows.service import OPTIONAL, REQUIRES, Workflows, mount
 from par_providers.workflows.step_log import KIND, StepLog, held_log
+from par_providers.workflows.table import WorkflowTable
 
 
 class Embedded:
@@ -28,7 +29,7 @@ class Embedded:
         """It was cancelled with the run's own task."""
 
 
-@plugin(provides="workflows", requires=REQUIRES, optional=OPTIONAL, entries=Workflow)
+@plugin(provides="workflows", requires=REQUIRES, optional=OPTIONAL, entries=WorkflowTable)
 def embedded(ctx: Context, config: Config) -> Workflows:
     performer = Performer(ctx)
     return mount(ctx, config, Embedded(ctx.sessions, performer), performer)

@@ -82,7 +82,8 @@ class Interpreter:
     async def _result(self, step: WorkflowStep, path: str, names: Names, frame: Frame) -> Any:
         if step.kind in LEAVES:
             return await self._leaf(step, path, names, frame)
-        names.update(dict.fromkeys(inner_ids(step)))  # null for those that do not come to run
+        # Until its step runs, an id is null, or keeps its value from the last round of a loop around this step.
+        names.update({name: None if step.loop else names.get(name) for name in inner_ids(step)})
         if step.kind in ("parallel", "map") or step.timeout:
             return await self._recorded(step, path, names, frame, key=path)
         return await self._compound(step, path, names, frame)
@@ -152,7 +153,8 @@ class Interpreter:
             return await self._in_turn(step.steps, path, names, frame)
         if step.when is not None:
             branch = "then" if _computed(path, conditions.holds, step.when, names) else "otherwise"
-            steps = getattr(step, branch)
+            steps, skipped = (step.then, step.otherwise) if branch == "then" else (step.otherwise, step.then)
+            names.update({name: None for each in skipped or () for name in (each.id, *inner_ids(each)) if name})
             return await self._in_turn(steps, f"{path}.{branch}", names, frame) if steps else None
         if step.workflow is not None:
             return await self.walk(step.workflow, _computed(path, templates.render, step.inputs, names), frame, path)
