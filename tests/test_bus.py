@@ -20,6 +20,7 @@ from par_host import (
     ToolContext,
     TurnEnded,
     Usage,
+    Workflow,
     deprecated,
     plugin,
 )
@@ -296,6 +297,12 @@ async def a_handoff_to_a_long_typed_answer(watch):
         host.agents.register(Agent(name="b", model="mock/m", handoffs=["c"]))
         host.agents.register(Agent(name="c", model="mock/m", output_type=list[int], max_continuations=1))
         await watch(host).agents.invoke("b", "Go")
+
+
+@emits("workflow/started", "workflow/step_started", "workflow/step_ended", "workflow/ended")
+async def a_workflow(watch):
+    async with agent_host("one") as host:
+        await watch(host).workflows.run(Workflow(name="w", steps=[{"agent": "a", "prompt": "Go"}]))
 
 
 @emits("bash/invoked", "bash/completed")

@@ -75,6 +75,8 @@ class Passes:
     async def look(self, log: RunLog) -> list[StepState]:
         with suppress(Failed, Unfinished):
             await self._walk(log, Frame("look", (), report=(report := Report())))
+        if log.has_ended:
+            report.close(log.latest.time)
         return report.states
 
     async def drain(self) -> None:

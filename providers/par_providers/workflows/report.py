@@ -1,6 +1,7 @@
 """The steps of a run as a list, gathered while the interpreter looks at them."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from par_host import StepState, WorkflowStep
@@ -38,9 +39,18 @@ class Report:
         finally:
             if outcome:
                 name = step.agent or step.tool or step.workflow or ""
-                outcome |= inner._times(ended=outcome["status"] not in _BY_URGENCY[:3])
+                outcome |= inner._times(ended=(ended := outcome["status"] not in _BY_URGENCY[:3]))
+                if ended:
+                    inner.close(outcome["ended_at"])
                 state = StepState(path, step.kind, self._depth, name=name, session_id=inner._conversation, **outcome)
                 self.states += [state, *inner.states]
+
+    def close(self, at: int | None) -> None:
+        """What encloses these steps has ended, so one that was stopped between two of its own is not running."""
+        self.states = [
+            replace(state, status="cancelled", ended_at=at) if state.status == "running" else state
+            for state in self.states
+        ]
 
     def _unfinished_status(self) -> Any:
         if self._log and (self._log.end or not self.states):

@@ -1,0 +1,91 @@
+"""Steps that the embedded engine cuts off, at a shutdown or a timeout, and what it says of them."""
+
+import asyncio
+
+import pytest
+
+from par_host import Event
+from par_host.testing.agents.rig import until
+from par_host.testing.workflows.rig import Rig, boom, echo, failure, flow, hold, reaches, states, use
+from support.agents import call
+
+
+@pytest.fixture
+async def rig():
+    rig = Rig({"use": "embedded", "drain_timeout": 0, "poll_interval": 0.01}, {"use": "memory"}, False, 0)
+    async with asyncio.timeout(10), rig.stack:
+        yield rig
+
+
+async def cut_off(rig, workflow, *script):
+    async with rig.host(*script) as host:
+        await host.workflows.start(workflow, run_id="r")
+        await until(lambda: rig.tools.held)
+    rig.tools.opened.set()
+
+
+@pytest.mark.parametrize(("action", "output", "runs"), [("retry", 1, 2), ("skip", None, 1), ("fail", "no", 1)])
+async def test_a_tool_that_was_cut_off_waits_to_be_resolved_whatever_its_retries(rig, action, output, runs):
+    await cut_off(rig, flow({"steps": hold(1, id="it", retries=2, on_failure=echo("no"))}))
+    async with rig.host(worker=True) as host:
+        assert (await reaches(host, "r", "waiting")).unresolved == ("0.it",)
+        assert await states(host, "r") == {"0": "waiting", "0.it": "unresolved"}
+        await host.workflows.resolve("r", "it", action)
+        assert (await reaches(host, "r", "completed", "failed")).output == output
+        assert await failure(host.workflows.resolve("r", "it", action)) == ("nothing_to_resolve", None)
+    assert rig.tools.ran.count(1) == runs
+
+
+async def test_an_idempotent_tool_is_repeated(rig):
+    await cut_off(rig, flow(use("hold_again", 1)))
+    async with rig.host() as host:
+        assert (await host.workflows.resume("r")).output == 1
+
+
+async def test_an_agent_continues_its_turn(rig):
+    await cut_off(rig, flow({"agent": "a", "prompt": "Go"}), call("hold", value=1))
+    async with rig.host("done") as host:
+        assert ((await host.workflows.resume("r")).output, rig.tools.ran) == ("done", [1])
+
+
+async def test_an_agent_that_timed_out_continues_its_turn_when_tried_again(rig):
+    async with rig.host(call("hold", value=1), "done") as host:
+        run = await host.workflows.run(
+            flow({"agent": "a", "prompt": "Go", "timeout": 0.2, "retries": 1, "retry_delay": 0})
+        )
+    assert (run.output, rig.tools.ran) == ("done", [1])
+
+
+async def test_a_run_that_is_cancelled_between_two_steps_shows_none_as_running(rig):
+    async with rig.host() as host:
+        await host.workflows.start(flow({"steps": [echo(1), hold(2), echo(3)]}), run_id="r")
+        await until(lambda: rig.tools.held)
+    async with rig.host() as host:
+        await host.workflows.resume("r")
+        await host.workflows.resolve("r", "0.1", "skip")
+        await host.workflows.cancel("r")
+        assert await states(host, "r") == {"0": "cancelled", "0.0": "completed", "0.1": "completed"}
+
+
+async def test_an_approval_that_can_no_longer_matter_is_withdrawn_at_once(rig):
+    each = {
+        "when": "index == 1",
+        "then": use("after", "b", {"other": 2}),
+        "otherwise": [echo("{{index}}"), {"approval": "{{item}}"}],
+    }
+    async with rig.host() as host:
+        run = await host.workflows.run(flow({"map": ["a", "b", "c"], "each": each, "reduce": "first_success"}))
+        assert [each.prompt for each in await host.approvals.list()] == [each.prompt for each in run.approvals] == ["a"]
+
+
+async def test_events_tell_of_each_pass_and_of_no_step_that_had_ended(rig):
+    seen = []
+    async with rig.host() as host:
+        host.events.subscribe(Event, seen.append, run_id="r", scope="ana")
+        run = await host.workflows.run(flow(echo(1), {"approval": "?"}, boom(2)), run_id="r", scope="ana")
+        await host.approvals.decide(run.approvals[0].id, approve=True, by="bo", scope="ana")
+        await failure(host.workflows.resume("r", scope="ana"))
+    assert [(getattr(event, "path", "run"), getattr(event, "status", "began")) for event in seen] == [
+        *[("run", "began"), ("0", "began"), ("0", "completed"), ("1", "began"), ("1", "waiting"), ("run", "waiting")],
+        *[("run", "began"), ("1", "began"), ("1", "completed"), ("2", "began"), ("2", "failed"), ("run", "failed")],
+    ]
