@@ -7,7 +7,7 @@ from typing import Any
 
 from par_host import ApprovalPolicy, Context, ParError, Workflow, WorkflowStep
 from par_providers.workflows import conditions, templates
-from par_providers.workflows.tree import inner_ids, placed
+from par_providers.workflows.tree import LEAVES, inner_ids, placed
 
 MAX_DEPTH = 32
 """How many steps may enclose one another, through sub-workflows too."""
@@ -21,7 +21,8 @@ def definition_faults(workflow: Workflow) -> list[ParError]:
 
 def closure(root: Workflow, defined: Mapping[str, Workflow]) -> tuple[dict[str, Workflow], list[ParError]]:
     """The root, followed by all that it may run; and what is wrong with how they call each other."""
-    plan, faults = {root.name: root}, []
+    plan = {root.name: root}
+    faults: list[ParError] = []
     heights: dict[str, int] = {}
 
     def visit(workflow: Workflow, callers: tuple[str, ...], above: int) -> int:
@@ -120,7 +121,8 @@ class _Survey:
 
     def _step(self, step: WorkflowStep, path: str, visible: set[str]) -> None:
         for source in (step.prompt, step.approval, step.args, step.inputs, step.map):
-            self._uses(templates.references, source, path, visible)
+            if source:
+                self._uses(templates.references, source, path, visible)
         if step.when is not None:
             self._uses(conditions.references, step.when, path, visible)
         if step.roles:
@@ -178,6 +180,8 @@ def _every_step(workflow: Workflow) -> Iterator[tuple[str, WorkflowStep, int]]:
             return
         for path, step in placed(steps, at):
             yield path, step, depth
+            if step.kind in LEAVES and step.on_failure is None:
+                continue
             yield from below(step.steps or step.parallel, path, depth + 1)
             yield from below(step.each or step.loop, f"{path}[*]", depth + 1)
             for key in ("then", "otherwise", "on_failure"):

@@ -10,7 +10,7 @@ from par_providers.workflows.checking import definition_faults
 class WorkflowTable(Workflow):
     """A workflow. Its output is its last step's result."""
 
-    @model_validator(mode="after")
+    @model_validator(mode="after")  # type: ignore[misc]
     def _is_sound(self) -> Workflow:
         if faults := definition_faults(self):
             raise ValidationError.from_exception_data("Workflow", [_as_line(fault) for fault in faults])
