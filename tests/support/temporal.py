@@ -14,8 +14,9 @@ from support.postgres import ENVIRONMENT
 
 # Its input ends when this process does, even by SIGKILL.
 SUPERVISOR = '"$@" & read line; kill -9 $!; wait'
-SETTINGS = [
-    "frontend.enableServerVersionCheck=false",  # or it would call its makers
+OFFLINE = "frontend.enableServerVersionCheck=false"  # or it would call its makers
+QUICK = [
+    'history.timerProcessorMaxTimeShift="10ms"',  # or each retry takes a second
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
 ]
@@ -29,7 +30,8 @@ def free_port():
 class Temporal:
     """`with Temporal() as server:` starts one, and then ends it. It keeps nothing on disk. Every call blocks."""
 
-    def __init__(self):
+    def __init__(self, *settings):
+        self._settings = [OFFLINE, *settings]
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self._process = None
@@ -47,7 +49,7 @@ class Temporal:
         if program is None:
             raise RuntimeError("Temporal is not installed. `scripts/test --all` installs it.")
         command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(self.port)]
-        command += [f"--dynamic-config-value={setting}" for setting in SETTINGS]
+        command += [f"--dynamic-config-value={setting}" for setting in self._settings]
         ask = [program, "operator", "namespace", "describe", "-n", "default", "--address", self.address]
         with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
             env = {"PATH": os.defpath, "HOME": home}
@@ -81,4 +83,4 @@ class Temporal:
 @functools.cache
 def shared_temporal():
     """This process's server, ended at exit. A test that stops a server makes its own."""
-    return Temporal().__enter__()
+    return Temporal(*QUICK).__enter__()

@@ -61,9 +61,9 @@ async def until(condition):
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder, self.dsn = folder, postgres_dsn()
-        self.engine = shared_temporal().engine(poll_interval=0.05, drain_timeout=0)
+    def __init__(self, folder, dsn=None, engine=None):
+        self.folder, self.dsn = folder, dsn or postgres_dsn()
+        self.engine = engine or shared_temporal().engine(poll_interval=0.05, drain_timeout=0)
         (folder / "traces").touch()
 
     def tables(self, dsn=None, tools=True, **settings):

@@ -99,8 +99,8 @@ def reason(failure: BaseException) -> tuple[str, str]:
 
 def is_queued(description: Any) -> bool:
     started, raw = PendingActivityState.PENDING_ACTIVITY_STATE_STARTED, description.raw_description
-    if raw.pending_activities:
-        return bool(raw.pending_activities[0].state != started)
+    for pending in raw.pending_activities:  # between two attempts, it is not on the queue yet
+        return pending.state != started and not pending.HasField("next_attempt_schedule_time")
     return bool(raw.HasField("pending_workflow_task"))
 
 

@@ -1,0 +1,39 @@
+import asyncio
+
+import pytest
+
+from par_host import Host
+from par_host.testing import WorkflowsContract
+from support.postgres import postgres_dsn
+from support.step_trees import AGENTS, World, compare, tree
+from support.temporal import shared_temporal
+
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("temporal")]
+
+
+class TestTemporal(WorkflowsContract):
+    worker = True
+    moment = 0.4
+
+    @pytest.fixture
+    def mount(self):
+        return shared_temporal().engine(poll_interval=0.02)
+
+    @pytest.fixture
+    def storage(self):
+        return {"use": "postgres", "dsn": postgres_dsn()}
+
+
+@pytest.mark.parametrize("engine", ["embedded", "temporal"])
+async def test_both_engines_give_the_evaluators_results_on_the_same_random_trees(engine):
+    services = {
+        "workflows": shared_temporal().engine() if engine == "temporal" else {"use": engine},
+        "session_storage": {"use": "postgres", "dsn": postgres_dsn()},
+        "session_query": {"use": "scan"},
+    }
+    composition, world = {"worker": True, "services": services, "agents": AGENTS}, World()
+    async with Host.from_dict(composition, instances={"providers.mock": world}) as host:
+        world.equip(host)
+        await asyncio.gather(*(compare(host, world, tree(seed), waits=False) for seed in range(6)))
+        for seed in range(6, 9):
+            await compare(host, world, tree(seed), waits=True)
