@@ -51,7 +51,8 @@ class Killer:
 
     def kill(self, point):
         self.begin(point)
-        assert (stage := self.remains(point)), f"The run never came to {point!r}"
+        stage = self.remains(point)
+        assert stage, f"The run never came to {point!r}"
         return stage
 
 
@@ -150,7 +151,9 @@ async def test_a_kill_inside_every_kind_of_step(killer):
         killer.begin(point)
     for point in points:
         print(point)
-        found = await recover(stage := killer.remains(point))
+        stage = killer.remains(point)
+        assert stage, f"The run never came to {point!r}"
+        found = await recover(stage)
         if "pay " in point:
             assert point.partition("pay ")[2] in found.cut_off
         elif point != "asking":
