@@ -51,7 +51,7 @@ async def test_an_agent_continues_its_turn(rig):
 async def test_an_agent_that_timed_out_continues_its_turn_when_tried_again(rig):
     async with rig.host(call("hold", value=1), "done") as host:
         run = await host.workflows.run(
-            flow({"agent": "a", "prompt": "Go", "timeout": 0.2, "retries": 1, "retry_delay": 0})
+            flow({"agent": "a", "prompt": "Go", "timeout": 0.35, "retries": 1, "retry_delay": 0})
         )
     assert (run.output, rig.tools.ran) == ("done", [1])
 

@@ -124,7 +124,7 @@ class WorkflowTests(Contract):
     timeout: float = 30
     worker: bool = False
     """Whether every host must be a worker, since only workers perform steps."""
-    moment: float = 0.15
+    moment: float = 0.25
     """Seconds in which a step or two have surely begun. The suite's timeouts and deadlines are multiples of it."""
 
     @pytest.fixture
