@@ -5,6 +5,7 @@ Run as a program, this reads points from its input, and forks one process for ea
 """
 
 import asyncio
+import gc
 import itertools
 import json
 import os
@@ -145,6 +146,7 @@ class Stage:
 def main():
     os.mkdir("warm-up")
     asyncio.run(Stage("warm-up").live())  # so that a fork has nothing left to import
+    gc.freeze()  # nor to copy, when it collects
     for point in map(str.strip, sys.stdin):
         os.mkdir(point)
         if not (child := os.fork()):

@@ -76,9 +76,9 @@ class Stored:
     conversations: list
 
     @classmethod
-    async def read(cls, stage, host):
+    async def read(cls, stage, host, kind=None):
         stored = cls(set(), set(), set(), [])
-        for session in await stage.storage.list():
+        for session in await stage.storage.list(kind=kind):
             events = await host.sessions.read(session.header.id)
             results = {event.data["call_id"]: event.data for event in events if event.type == "tool/result"}
             for call in (event.data for event in events if event.type == "tool/call"):
@@ -115,7 +115,7 @@ async def recover(stage, **lies):
         assert payments == expected, "Each payment is made once"
         assert not found.answered & set(stage.journal[len(before) :]), "Nothing that had finished runs again"
         assert len(await host.approvals.list(pending=False)) == 1
-        [conversation] = (await Stored.read(stage, host)).conversations
+        [conversation] = (await Stored.read(stage, host, "conversation")).conversations
         assert (conversation["user/message"], conversation["assistant/message"]) == (1, 2)
     return found
 
