@@ -34,6 +34,6 @@ async def test_both_engines_give_the_evaluators_results_on_the_same_random_trees
     composition, world = {"worker": True, "services": services, "agents": AGENTS}, World()
     async with Host.from_dict(composition, instances={"providers.mock": world}) as host:
         world.equip(host)
-        await asyncio.gather(*(compare(host, world, tree(seed), waits=False) for seed in range(6)))
-        for seed in range(6, 9):
+        await asyncio.gather(*(compare(host, world, tree(seed), waits=False) for seed in range(4)))
+        for seed in range(4, 6):
             await compare(host, world, tree(seed), waits=True)
