@@ -134,7 +134,7 @@ class World:
             return tool
 
         for name in "note", "vote", "shaky", "guarded":
-            host.tools.register(named(name), name=name, approval=name == "guarded")
+            host.tools.register(named(name), name=name, approval=name == "guarded", idempotent=True)
 
     async def complete(self, request):
         return ModelResponse(Message("assistant", (await self._call("model", request.messages[0].text, []),)), "stop")

@@ -54,11 +54,13 @@ class FailureTests(WorkflowTests):
     async def test_a_tool_is_tried_again_after_a_growing_pause(self, rig: Rig) -> None:
         async with rig.host() as host:
             since = time.monotonic()
-            run = await host.workflows.run(flow(boom("x", {"times": 2}, retries=5, retry_delay=0.04)))
+            again = {"tool": "boom_again"}
+            run = await host.workflows.run(flow(boom("x", {"times": 2}, retries=5, retry_delay=0.04) | again))
             same((run.output, time.monotonic() - since > 0.11), ("x", True), "the output, and whether it paused")
-            hopeless = flow(boom("y", retries=1, retry_delay=0))
+            hopeless = flow(boom("y", retries=1, retry_delay=0) | again)
+            await failure(host.workflows.run(flow(boom("not idempotent", retries=1, retry_delay=0))))
             same(await failure(host.workflows.run(hopeless)), ("boom", "0"), "the last failure")
-        same(rig.tools.ran, ["x", "x", "x", "y", "y"], "the attempts")
+        same(rig.tools.ran, ["x", "x", "x", "not idempotent", "y", "y"], "the attempts")
 
     @promises(RETRIES)
     async def test_an_agent_that_is_tried_again_repeats_none_of_its_tools(self, rig: Rig) -> None:

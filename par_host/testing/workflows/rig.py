@@ -65,6 +65,7 @@ class Tools:
         for function in (self.echo, self.boom, self.hold, self.after, self.who):
             host.tools.register(function)
         host.tools.register(self.hold, name="hold_again", idempotent=True)
+        host.tools.register(self.boom, name="boom_again", idempotent=True)
         host.tools.register(self.echo, name="pay", approval=True)
 
 

@@ -111,9 +111,7 @@ class RunTests(WorkflowTests):
             ]
             same([(s.path, s.kind, s.depth, s.name, s.status, s.output) for s in steps], expected, "the steps")
             same([bool(s.started_at and s.ended_at) for s in steps], [True] * 3 + [False] * 2, "which have ended")
-            same(
-                (await host.sessions.tip(steps[1].session_id or "")).header.kind, "conversation", "its session"
-            )
+            same((await host.sessions.tip(steps[1].session_id or "")).header.kind, "conversation", "its session")
             same([*await host.workflows.runs()], [run, done], "the runs")
             same([*await host.workflows.runs(status="completed")], [done], "the completed runs")
             same([*await host.workflows.runs(limit=1)], [run], "the newest run")

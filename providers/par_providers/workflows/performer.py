@@ -127,12 +127,11 @@ class Performer:
         raise Failed(facts(start["path"], error))
 
     async def _may_repeat(self, session: LogicalSession, code: str) -> bool:
-        """Not after a person's no, nor if a tool that is not idempotent began and may have had its effect."""
+        """Not after a person's no, nor if a tool that is not idempotent began: failing, it may still have had its effect."""
         if code in (*REFUSALS, "cancelled"):
             return False
         log = StepLog.of(await session.snapshot_events())
-        unsure = code in ("timeout", "outcome_unknown", "hook_failed", "result_too_large", "invalid_output")
-        return not (unsure and log.called) or self._is_idempotent(log.called)
+        return not log.called or self._is_idempotent(log.called)
 
     def _is_idempotent(self, tool: str) -> bool:
         return self._ctx.tools.list([tool])[0].idempotent
