@@ -139,7 +139,7 @@ class Workflow(Definition):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: str = Field(pattern=r"^[\w-]{1,64}$")
-    steps: _Steps = Field(description="They run in turn.")
+    steps: _Steps = Field(description="It lists the steps, which run in turn.")
     description: str = Field(default="", description="What it is for.")
     inputs: tuple[str, ...] | None = Field(
         default=None, description="What a run must be given. By default, every name that nothing else defines."

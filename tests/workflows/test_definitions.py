@@ -214,6 +214,7 @@ def test_faulty_tables_are_reported_together_before_anything_starts():
     assert places == [("base.toml", "workflows.a.steps"), ("compose.toml", "workflows.b.steps.0")]
     outcome = par("check")
     assert (outcome.code, "step 'ask'" in outcome.err) == (2, True)
+    assert "Correct the value. It lists the steps, which run in turn." in outcome.err
 
 
 def test_par_check_resolves_workflows_and_reports_each_fault_once():
