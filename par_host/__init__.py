@@ -134,6 +134,7 @@ from par_host.services.sessions import (
     now_ms,
 )
 from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
+from par_host.services.tasks import TASK_TRANSITIONS, Task, TaskChanged, TaskRecord, TaskService, TaskState
 from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
 from par_host.services.workflows import (
     StepState,
@@ -153,6 +154,7 @@ __all__ = [
     "DEFAULT_SCOPE",
     "LOG_VERSION",
     "PLUGIN_API",
+    "TASK_TRANSITIONS",
     "UNKNOWN_SCOPE",
     "Agent",
     "AgentHandedOff",
@@ -276,6 +278,11 @@ __all__ = [
     "SumSessions",
     "Surface",
     "SurfaceIntent",
+    "Task",
+    "TaskChanged",
+    "TaskRecord",
+    "TaskService",
+    "TaskState",
     "TextDelta",
     "ToolCall",
     "ToolCompleted",

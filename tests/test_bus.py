@@ -17,6 +17,7 @@ from par_host import (
     ModelResponse,
     ParError,
     RunContext,
+    Task,
     ToolContext,
     TurnEnded,
     Usage,
@@ -323,6 +324,13 @@ async def a_skill(watch):
 async def an_upsert(watch):
     async with agent_host() as host:
         await watch(host).memory.upsert("trip", "Book a train", collection="plans")
+
+
+@emits("task/changed", "task/changed", "task/changed")
+async def a_cancelled_task(watch):
+    async with agent_host() as host:
+        await watch(host).tasks.submit(Task(agent="a", prompt="Go", delay=600), id="t")
+        await host.tasks.cancel("t")
 
 
 @emits("session/deleted")

@@ -8,6 +8,7 @@ from par_host.services.providers import ProviderService
 from par_host.services.session_query import SessionQueryService
 from par_host.services.session_storage import SessionStorage
 from par_host.services.sessions import SessionService
+from par_host.services.tasks import TaskService
 from par_host.services.tools import ToolService
 from par_host.services.workflows import WorkflowService
 
@@ -22,6 +23,7 @@ PROTOCOLS: dict[str, type] = {
     "tools": ToolService,
     "agents": AgentService,
     "workflows": WorkflowService,
+    "tasks": TaskService,
 }
 
 RESTRICTED = {"session_storage": ("sessions", "session_query")}
@@ -40,3 +42,4 @@ class Services:
     tools: ToolService
     agents: AgentService
     workflows: WorkflowService
+    tasks: TaskService

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from par_host.testing.sessions import SessionsContract as SessionsContract
     from par_host.testing.skills import SkillsContract as SkillsContract
     from par_host.testing.storage import StorageContract as StorageContract
+    from par_host.testing.tasks import TasksContract as TasksContract
     from par_host.testing.tools import ToolsContract as ToolsContract
     from par_host.testing.workflows import WorkflowsContract as WorkflowsContract
 
@@ -42,6 +43,7 @@ _SUITES = {
     "SessionsContract": "sessions",
     "SkillsContract": "skills",
     "StorageContract": "storage",
+    "TasksContract": "tasks",
     "WorkflowsContract": "workflows",
 }
 

@@ -50,6 +50,10 @@ class Claimer:
     def start(self) -> None:
         self._claiming = asyncio.create_task(self._claim(), name="par-worker")
 
+    def nudge(self) -> None:
+        """Look for work now, since some has just become due."""
+        self._look.set()
+
     async def stop_claiming(self) -> None:
         self.stopping = True
         self._look.set()

@@ -1,0 +1,142 @@
+"""`tasks`: work that is stored now and run later, by priority, time and dependencies."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, Final, Literal, Protocol, Self, TypeAlias
+
+from pydantic import ConfigDict, Field, JsonValue, model_validator
+
+from par_host.services.definition import Definition
+from par_host.services.events import Event
+from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+
+TaskState: TypeAlias = Literal[
+    "pending", "scheduled", "running", "waiting_input", "suspended", "completed", "failed", "cancelled"
+]
+TASK_TRANSITIONS: Final[Mapping[TaskState, tuple[TaskState, ...]]] = MappingProxyType(
+    {
+        "pending": ("scheduled", "cancelled"),
+        "scheduled": ("running", "cancelled"),
+        "running": ("waiting_input", "suspended", "completed", "failed", "cancelled"),
+        "waiting_input": ("running", "completed", "failed", "cancelled"),
+        "suspended": ("scheduled", "running", "completed", "failed", "cancelled"),
+        "completed": (),
+        "failed": (),
+        "cancelled": (),
+    }
+)
+"""By state, those that may follow it. A task has ended in one that has none."""
+
+_KEYS: Final = {
+    "agent": ("prompt", "retries", "retry_delay"),
+    "tool": ("args", "retries", "retry_delay"),
+    "approval": ("roles",),
+    "workflow": ("inputs",),
+}
+"""By the key that makes a task's kind: the others that not every kind takes."""
+
+
+class Task(Definition):
+    """What to do and when. It has one of `agent`, `tool`, `approval` and `workflow`. No text of it is a template."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    agent: str | None = Field(default=None, description="Ask this agent.")
+    tool: str | None = Field(default=None, description="Call this tool.")
+    approval: str | None = Field(default=None, description="Ask a person this.")
+    workflow: str | None = Field(default=None, description="Run this workflow.")
+
+    prompt: str = Field(default="", description="What the agent is asked.")
+    args: dict[str, JsonValue] = Field(default_factory=dict, description="The tool's arguments.")
+    roles: tuple[str, ...] = Field(default=(), description="The decider needs one of these.")
+    inputs: dict[str, JsonValue] = Field(default_factory=dict, description="The workflow's inputs.")
+
+    priority: int = Field(default=5, ge=0, le=9, description="Of the tasks that are due, the highest runs first.")
+    delay: float | None = Field(default=None, ge=0, le=1e9, description="Seconds from the submit to its start.")
+    start_at: int | None = Field(default=None, ge=0, le=10**14, description="Its start, in milliseconds since 1970.")
+    timeout: float | None = Field(default=None, gt=0, le=1e9, description="Seconds for a try, a decision or a run.")
+    retries: int = Field(default=0, ge=0, le=100, description="How often a failed agent or tool is tried again.")
+    retry_delay: float = Field(default=1, ge=0, le=60, description="Seconds before a retry, doubling up to 60.")
+    depends_on: tuple[str, ...] = Field(default=(), max_length=1000, description="The ids of earlier tasks.")
+    dependency_mode: Literal["all_success", "any_success", "all_complete"] = Field(
+        default="all_success", description="What must become of those."
+    )
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _KEYS if getattr(self, kind) is not None)
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys()
+        if len(kinds := [kind for kind in _KEYS if kind in given]) != 1:
+            has = " and ".join(kinds) or "none"
+            raise ValueError(f"A task needs exactly one of {', '.join(_KEYS)}, and this one has {has}")
+        if foreign := given & {key for keys in _KEYS.values() for key in keys} - {*_KEYS[kinds[0]]}:
+            hint = "; give retries to the workflow's steps" if self.workflow and "retries" in foreign else ""
+            raise ValueError(f"A task with `{kinds[0]}` takes no `{'`, `'.join(sorted(foreign))}`{hint}")
+        if self.agent is not None and not self.prompt.strip():
+            raise ValueError("A task with `agent` needs `prompt`")
+        if self.delay is not None and self.start_at is not None:
+            raise ValueError("A task takes `delay` or `start_at`, not both")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class TaskRecord:
+    """A task that was submitted, and where it stands."""
+
+    id: str
+    """Also the id of its session."""
+    task: Task
+    state: TaskState
+    scope: str
+    created_at: int
+    started_at: int | None = None
+    ended_at: int | None = None
+    run_id: str | None = None
+    """The workflow run that does its work, once it has started."""
+    output: Any = None
+    error: Mapping[str, Any] | None = None
+    """`category`, `code` and `message`, if it failed or its dependencies did."""
+    approvals: Sequence[str] = ()
+    """The ids of those that it waits for."""
+    unresolved: Sequence[str] = ()
+    """The steps of its run that were cut off, and wait for `workflows.resolve`."""
+
+
+class TaskChanged(Event):
+    """A transition is durable. `session_id` is the task's id."""
+
+    type: ClassVar[str] = "task/changed"
+    from_state: TaskState | None
+    """None for a task that was just submitted."""
+    to_state: TaskState
+
+
+class TaskService(Protocol):
+    """Each method that takes an id raises `task_not_found`, also for another scope's."""
+
+    async def submit(
+        self, task: Task, *, id: str | None = None, scope: AnyScope = DEFAULT_SCOPE, run_here: bool = True
+    ) -> TaskRecord:
+        """Return once it is durable. Any worker may run it, and with `run_here` so may this host while it lives.
+
+        A repeated `id` gives that task; with another `task` it is a `request_conflict`. An unknown agent, tool or
+        workflow is refused, as is an `invalid_dependency`.
+        """
+
+    async def status(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
+        """It takes no lease, nor do `wait` and `list`."""
+
+    async def wait(self, id: str, *, until: Collection[TaskState] = (), scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
+        """Return once it has ended, however it did, or is seen in one of the states `until`."""
+
+    async def cancel(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> bool:
+        """End a task and its work, from any process. False if it had ended."""
+
+    async def list(
+        self, *, scope: AnyScope = DEFAULT_SCOPE, state: TaskState | None = None, limit: int = 50
+    ) -> Sequence[TaskRecord]:
+        """The newest first."""

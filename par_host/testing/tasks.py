@@ -1,0 +1,171 @@
+"""The contract of the `tasks` service, which runs stored work by priority, time and dependencies."""
+
+import asyncio
+from itertools import pairwise
+from typing import Any
+
+from par_host import Host, Task, TaskChanged, Workflow, WorkflowStep, now_ms
+from par_host.testing.agents.rig import ANNOUNCED, CANCELLED, Rig, ServiceContract, Work, promises, refused, same, until
+
+RUNS = "The promise of running (each kind of task gives its result, and its text is never a template)"
+ONCE = "The promise of one task (an id names one task, which outlives the host and is seen in its scope alone)"
+UP_FRONT = "The promise of checks (what cannot run is refused at the submit, and nothing is stored)"
+ORDER = "The promise of order (a task starts only when its time has come and its dependencies allow)"
+LIMITS = "The promise of limits (retries and the timeout are enforced)"
+ADD = Task(tool="add", args={"a": 1})
+
+
+async def outcome(host: Host, task: Task) -> tuple[str, Any]:
+    ended = await host.tasks.wait((await host.tasks.submit(task)).id)
+    return ended.state, ended.error["code"] if ended.error else ended.output
+
+
+class TasksContract(ServiceContract):
+    """`mount` is the `[services.tasks]` table. Have it look for work often, so that the suite is quick."""
+
+    service = "tasks"
+
+    @promises(RUNS)
+    async def test_agent_tool_and_workflow_tasks_run(self, rig: Rig) -> None:
+        async def echo(text: str) -> str:
+            return text
+
+        async with rig.host("Done.", tools=[echo]) as host:
+            host.workflows.register(Workflow(name="w", steps=[WorkflowStep(tool="echo", args={"text": "<{{n}}>"})]))
+            same(await outcome(host, Task(agent="a", prompt="Fill {{x}}")), ("completed", "Done."), "an agent's")
+            same(rig.model.requests[0].messages[-1].text, "Fill {{x}}", "the prompt")
+            same(await outcome(host, Task(tool="echo", args={"text": "{{x}}"})), ("completed", "{{x}}"), "a tool's")
+            same(await outcome(host, Task(workflow="w", inputs={"n": 2})), ("completed", "<2>"), "a workflow's")
+
+    @promises(RUNS)
+    async def test_an_approval_task_waits_for_its_decision(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            await host.tasks.submit(Task(approval="Ship {{it}}?", roles=("boss",)), id="t")
+            waiting = await host.tasks.wait("t", until=["waiting_input"])
+            asked = await host.approvals.get(waiting.approvals[0])
+            same((asked.prompt, tuple(asked.roles)), ("Ship {{it}}?", ("boss",)), "the question")
+            same(list(await host.tasks.list(state="waiting_input")), [waiting], "those that wait")
+            same(list(await host.tasks.list(state="suspended")), [], "those that are suspended")
+            await host.approvals.decide(asked.id, approve=True, by="ana", roles=["boss"], resume=True)
+            same((await host.tasks.wait("t")).output["by"], "ana", "the decider")
+
+    @promises(ONCE)
+    async def test_an_id_names_one_task_in_one_scope(self, rig: Rig) -> None:
+        work = Work()
+        async with rig.host(tools=[work.add]) as host:
+            stored = await host.tasks.submit(ADD, id="t", scope="ana", run_here=False)
+            await outcome(host, Task(tool="add", args={"a": 2}))
+            same(work.added, [(2, 0)], "the calls on a host that was to store one task and run another")
+        async with rig.host(tools=[work.add]) as host:
+            same(list(await host.tasks.list(scope="ana")), [stored], "the list after a restart")
+            with refused("task_not_found", "Another scope's cancel"):
+                await host.tasks.cancel("t")
+            for task, scope in ((Task(tool="add", args={"a": 3}), "ana"), (ADD, "bo")):
+                with refused("request_conflict", "Another task under the same id"):
+                    await host.tasks.submit(task, id="t", scope=scope)
+            await asyncio.gather(*(host.tasks.submit(ADD, id="t", scope="ana") for _ in range(3)))
+            ended = await host.tasks.wait("t", scope="ana")
+            same(await host.tasks.submit(ADD, id="t", scope="ana"), ended, "a late repeat")
+            same(work.added, [(2, 0), (1, 0)], "the calls")
+
+    @promises(UP_FRONT)
+    async def test_what_cannot_run_is_refused(self, rig: Rig) -> None:
+        async with rig.host(tools=[Work().add]) as host:
+            host.workflows.register(Workflow(name="w", steps=[WorkflowStep(tool="add", args={"a": "{{n}}"})]))
+            await host.tasks.submit(ADD, id="foreign", scope="ana", run_here=False)
+            for code, task in (
+                ("unknown_agent", Task(agent="b", prompt="Hi")),
+                ("unknown_tool", Task(tool="sub")),
+                ("unknown_workflow", Task(workflow="x")),
+                ("invalid_inputs", Task(workflow="w")),
+                *(("invalid_dependency", Task(tool="add", depends_on=(id,))) for id in ("absent", "foreign", "t")),
+            ):
+                with refused(code, repr(task.model_dump(exclude_defaults=True))):
+                    await host.tasks.submit(task, id="t")
+            same(list(await host.tasks.list()), [], "the list")
+
+    @promises(ORDER)
+    async def test_a_task_waits_for_its_time(self, rig: Rig) -> None:
+        async with rig.host(tools=[Work().add]) as host:
+            earliest = now_ms() + 80
+            for id, when in (("delayed", {"delay": 0.08}), ("timed", {"start_at": earliest})):
+                await host.tasks.submit(ADD.model_copy(update=when), id=id)
+            for id in ("delayed", "timed"):
+                assert ((await host.tasks.wait(id)).started_at or 0) >= earliest, f"the {id} task started too soon"
+
+    @promises(ORDER)
+    async def test_dependencies_in_three_modes(self, rig: Rig) -> None:
+        work = Work()
+        cases = {
+            ("all_success", "good", "slow"): ("pending", "completed"),
+            ("all_success", "bad", "slow"): ("cancelled", "cancelled"),
+            ("any_success", "good", "slow"): ("completed", "completed"),
+            ("any_success", "bad", "slow"): ("pending", "completed"),
+            ("any_success", "bad"): ("cancelled", "cancelled"),
+            ("all_complete", "bad", "slow"): ("pending", "completed"),
+        }
+        async with rig.host(tools=[work.add, work.wait]) as host:
+            for id, task in (("good", ADD), ("bad", Task(tool="add")), ("slow", Task(tool="wait"))):
+                await host.tasks.submit(task, id=id)
+            for mode, *others in cases:
+                needs = {"dependency_mode": mode, "depends_on": tuple(others)}
+                await host.tasks.submit(ADD.model_copy(update=needs), id=" ".join((mode, *others)))
+            same([(await host.tasks.wait(id)).state for id in ("good", "bad")], ["completed", "failed"], "the first")
+            for case, (before, _) in cases.items():
+                look = host.tasks.status if before == "pending" else host.tasks.wait
+                same((await look(" ".join(case))).state, before, f"{case} while one runs")
+            work.opened.set()
+            for case, (_, after) in cases.items():
+                ended = await host.tasks.wait(" ".join(case))
+                code = "dependency_failed" if after == "cancelled" else None
+                same((ended.state, ended.error and ended.error["code"]), (after, code), f"{case} in the end")
+
+    @promises(LIMITS)
+    async def test_retries_and_the_timeout(self, rig: Rig) -> None:
+        tries, work = [], Work()
+
+        async def flaky() -> int:
+            tries.append(1)
+            if len(tries) % 3:
+                raise OSError("Down.")
+            return len(tries)
+
+        async with rig.host(tools=[work.wait]) as host:
+            host.tools.register(flaky, idempotent=True)
+            host.workflows.register(Workflow(name="w", steps=[WorkflowStep(tool="wait")]))
+            same(await outcome(host, Task(tool="flaky", retries=2, retry_delay=0)), ("completed", 3), "with 2 retries")
+            same((await outcome(host, Task(tool="flaky", retries=1, retry_delay=0)))[0], "failed", "with 1 retry")
+            same(await outcome(host, Task(tool="wait", timeout=0.05, retries=2)), ("failed", "timeout"), "a slow tool")
+            assert work.waits <= 1, "a tool that is not idempotent was repeated after its timeout"
+            same(await outcome(host, Task(workflow="w", timeout=0.02)), ("failed", "timeout"), "a slow workflow")
+            same(await outcome(host, Task(approval="Go?", timeout=0.05)), ("failed", "approval_expired"), "no decision")
+
+    @promises(CANCELLED)
+    async def test_cancel_ends_a_task_in_any_state(self, rig: Rig) -> None:
+        work = Work()
+        tasks = {
+            "scheduled": Task(tool="add", delay=600),
+            "running": Task(tool="wait"),
+            "waiting_input": Task(approval="Go?"),
+            "pending": Task(tool="add", depends_on=("scheduled",)),
+        }
+        async with rig.host(tools=[work.add, work.wait]) as host:
+            for state, task in tasks.items():
+                await host.tasks.submit(task, id=state)
+            await host.tasks.wait("waiting_input", until=["waiting_input"])
+            await until(lambda: work.waits)
+            for state in reversed(tasks):
+                same((await host.tasks.status(state)).state, state, "the state before")
+                same([await host.tasks.cancel(state) for _ in range(2)], [True, False], f"two cancels when {state}")
+                same((await host.tasks.status(state)).state, "cancelled", f"the state after {state}")
+            same((work.cancelled, list(await host.approvals.list())), (True, []), "the tool's end, and the approvals")
+
+    @promises(ANNOUNCED)
+    async def test_each_transition_is_published(self, rig: Rig) -> None:
+        seen: list[TaskChanged] = []
+        async with rig.host(tools=[Work().add]) as host:
+            host.events.subscribe(TaskChanged, seen.append, session_id="t", scope="ana")
+            await host.tasks.submit(ADD, id="t", scope="ana")
+            await host.tasks.wait("t", scope="ana")
+        states = [None, "pending", "scheduled", "running", "completed"]
+        same([(event.from_state, event.to_state) for event in seen], list(pairwise(states)), "the events")

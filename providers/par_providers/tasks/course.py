@@ -1,0 +1,122 @@
+"""Taking a task from state to state, under its lease."""
+
+from collections.abc import Callable
+from typing import Any
+
+from par_host import Context, LogicalSession, ParError, TaskChanged, TaskState, WorkflowRun, now_ms
+from par_providers.support.waking import later, logger
+from par_providers.tasks import dependencies, work
+from par_providers.tasks.log import TaskLog, if_free
+
+
+class Course:
+    def __init__(self, ctx: Context, changed: Callable[[TaskLog], None], nudge: Callable[[], None]) -> None:
+        self._ctx, self._sessions, self._changed, self._nudge = ctx, ctx.sessions, changed, nudge
+
+    async def settle(self, session: LogicalSession, log: TaskLog) -> bool:
+        """Do all that is due and is not the work itself. Gives whether that is due."""
+        if log.has_ended:
+            await self._release(session, log)
+        elif log.state == "pending":
+            if met := await dependencies.are_met(self._sessions, session, log):
+                await self._move(session, log, "scheduled", max(log.start_at, now_ms()))
+            elif met is False:
+                cause = f"Its dependencies can no longer meet {log.task.dependency_mode}."
+                error = {"category": "cancelled", "code": "dependency_failed", "message": cause}
+                await self._end(session, log, "cancelled", error=error)
+        return not log.has_ended and log.state != "pending" and log.start_at <= now_ms()
+
+    async def run(self, session: LogicalSession, log: TaskLog) -> None:
+        """Until it has ended or waits. Meanwhile it, or its ticket, stays due."""
+        workflows = work.workflows_of(self._ctx)
+        if not (begun := await self._find_run(log)):
+            await work.check(workflows, log.task)  # a host that lacks a name leaves the task to one that has it
+        if log.state != "running":
+            await self._move(session, log, "running", session.wake_at and now_ms())
+        # A run keeps its definition, whatever has become of today's.
+        plan = (begun.workflow, log.task.inputs) if begun and log.task.workflow else work.plan(workflows, log.task)
+        try:
+            run = await workflows.run(*plan, run_id=log.run_id, parent=log.header)
+        except ParError as error:
+            if error.code in ("invalid_inputs", "event_too_large") and not await self._find_run(log):
+                await self._end(session, log, "failed", error=_facts(error))
+            elif not await self._adopt_end(session, log):
+                raise
+            return
+        if run.status == "waiting":
+            waits = {"approvals": [approval.id for approval in run.approvals], "unresolved": list(run.unresolved)}
+            await self._move(session, log, "suspended" if run.unresolved else "waiting_input", run.deadline, **waits)
+        else:
+            await self._end(session, log, "completed", output=run.output)
+
+    def postpone(self, session: LogicalSession, error: ParError) -> None:
+        logger.warning("The task %r could not be continued: %s", session.id, error)
+        session.append("worker/postponed", {"code": error.code}, wake_at=later(session))
+
+    async def cancel(self, log: TaskLog) -> bool:
+        """Whoever runs the task has its lease, and lets go when the run is cancelled."""
+        while not log.has_ended:
+            if log.state == "running":
+                await self._cancel_run(log)
+            async with if_free(self._sessions, log.header) as session:
+                if session and not (log := await TaskLog.held(session)).has_ended:
+                    if log.record.run_id:
+                        session.append("task/cancelling", {}, wake_at=now_ms())  # due, in case of a crash in between
+                        await self._sessions.flush(session)
+                        await self._cancel_run(log)
+                    if not await self._adopt_end(session, log):
+                        await self._end(session, log, "cancelled")
+            if session is None:
+                log = await TaskLog.read(self._sessions, log.header.id, log.header.scope)
+        return log.state == "cancelled"
+
+    def announce(self, log: TaskLog, before: TaskState | None) -> None:
+        if self._ctx.events.wants(TaskChanged):
+            named = {"session_id": log.header.id, "scope": log.header.scope, "run_id": log.record.run_id}
+            self._ctx.events.publish(TaskChanged(**named, from_state=before, to_state=log.state))
+        self._changed(log)
+
+    async def _cancel_run(self, log: TaskLog) -> None:
+        if await self._find_run(log):
+            await work.workflows_of(self._ctx).cancel(log.run_id, scope=log.header.scope)
+
+    async def _find_run(self, log: TaskLog) -> WorkflowRun | None:
+        if log.record.run_id and await dependencies.find(self._sessions, log.run_id, log.header.scope):
+            return await work.workflows_of(self._ctx).status(log.run_id, scope=log.header.scope)
+        return None
+
+    async def _adopt_end(self, session: LogicalSession, log: TaskLog) -> bool:
+        """End the task as its run has, if it has."""
+        run = await self._find_run(log)
+        if run is None or run.status == "running" or run.status == "waiting":
+            return False
+        await self._end(session, log, run.status, output=run.output, error=run.error)
+        return True
+
+    async def _end(self, session: LogicalSession, log: TaskLog, state: TaskState, **facts: Any) -> None:
+        try:
+            await self._move(session, log, state, now_ms(), **facts)
+        except ParError as error:
+            if error.code != "event_too_large":
+                raise
+            await self._move(session, log, "failed", now_ms(), error=_facts(error))
+        await self._release(session, log)
+
+    async def _release(self, session: LogicalSession, log: TaskLog) -> None:
+        """An ended task stays due until its dependants know."""
+        if session.wake_at is not None:
+            if await dependencies.release(self._sessions, log.header):
+                self._nudge()
+            session.append("worker/done", {}, status=log.state)
+
+    async def _move(
+        self, session: LogicalSession, log: TaskLog, state: TaskState, wake_at: int | None, **facts: Any
+    ) -> None:
+        before = log.state
+        log.move(session, state, wake_at, **facts)
+        await self._sessions.flush(session)
+        self.announce(log, before)
+
+
+def _facts(error: ParError) -> dict[str, str]:
+    return {"category": error.category, "code": error.code, "message": error.message}

@@ -1,0 +1,88 @@
+"""Tasks that wait for others, without polling.
+
+A dependant signs a list beside each dependency and then looks at it; a task that ends is stored and then reads its
+list. So one of them sees the other. Each stays due until its part is done, so a crash loses neither.
+"""
+
+from par_host import TASK_TRANSITIONS, LogicalSession, ParError, SessionHeader, SessionService, SessionTip, Task, now_ms
+from par_providers.tasks.log import KIND, TaskLog, derived_id, if_free
+
+_ENDED = [state for state, targets in TASK_TRANSITIONS.items() if not targets]
+
+
+async def bind(sessions: SessionService, task: Task, id: str, scope: str) -> dict[str, int]:
+    """A task can name only those that exist, and never changes, so no longer cycle than its own id can arise."""
+    bound = {}
+    for other in task.depends_on:
+        if other == id:
+            cause = f"The task {id!r} depends on itself, which is a cycle."
+            raise ParError(cause, code="invalid_dependency", remedy="Take it out of `depends_on`.")
+        if (tip := await find(sessions, other, scope)) is None or tip.header.kind != KIND:
+            cause = f"The dependency {other!r} is no task of the scope {scope!r}."
+            raise ParError(cause, code="invalid_dependency", remedy="Submit it first, in the same scope.")
+        bound[other] = tip.header.created_at
+    return bound
+
+
+async def are_met(sessions: SessionService, session: LogicalSession, log: TaskLog) -> bool | None:
+    """False if they never will be. None if it is too soon to say; the task then rests until one of them ends."""
+    news = {}
+    for id in log.dependencies.keys() - log.succeeded.keys():
+        tip = await _dependency(sessions, log, id)
+        if tip and not _has_ended(tip):
+            if not log.has_signed:
+                await _sign(sessions, tip.header, session.id)
+                tip = await _dependency(sessions, log, id)
+            if tip and not _has_ended(tip):
+                continue
+        news[id] = tip is not None and tip.status == "completed"
+    outcomes = [*log.succeeded.values(), *news.values()]
+    all_ended = len(outcomes) == len(log.dependencies)
+    match log.task.dependency_mode:
+        case "all_success" if not all(outcomes):
+            return False
+        case "any_success" if outcomes and (any(outcomes) or all_ended):
+            return any(outcomes)
+        case _ if all_ended:
+            return True
+    log.apply(session.append("task/blocked", {"succeeded": news}, status="pending"))
+    return None
+
+
+async def release(sessions: SessionService, ended: SessionHeader) -> bool:
+    """Make the tasks due that wait for one whose end is durable. False if none ever did."""
+    if await find(sessions, list_id := derived_id("dependants", ended), ended.scope) is None:
+        return False
+    for id in {event.data["id"] for event in await sessions.read(list_id, scope=ended.scope)}:
+        while (tip := await find(sessions, id, ended.scope)) and tip.status == "pending":
+            async with if_free(sessions, tip.header) as dependant:
+                if dependant:
+                    if dependant.status == "pending" and dependant.wake_at is None:
+                        dependant.append("worker/woken", {}, wake_at=now_ms())
+                    break
+    return True
+
+
+async def find(sessions: SessionService, id: str, scope: str) -> SessionTip | None:
+    try:
+        return await sessions.tip(id, scope=scope)
+    except ParError as error:
+        if error.code != "session_not_found":
+            raise
+        return None
+
+
+async def _sign(sessions: SessionService, dependency: SessionHeader, id: str) -> None:
+    list_id = derived_id("dependants", dependency)
+    async with sessions.exclusive(list_id, create=True, kind="task_dependants", parent=dependency) as dependants:
+        dependants.append("task/dependant", {"id": id})
+
+
+async def _dependency(sessions: SessionService, log: TaskLog, id: str) -> SessionTip | None:
+    """None for one that was deleted."""
+    tip = await find(sessions, id, log.header.scope)
+    return tip if tip and tip.header.created_at == log.dependencies[id] else None
+
+
+def _has_ended(tip: SessionTip) -> bool:
+    return tip.status in _ENDED

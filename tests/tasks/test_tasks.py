@@ -1,0 +1,166 @@
+import asyncio
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+from par_host import ALL_SCOPES, TASK_TRANSITIONS, Host, ParError, Task
+from par_providers.tasks import dependencies
+from par_providers.tasks.log import TaskLog
+
+
+def host_in(folder, *, worker=False, **config):
+    services = {"session_storage": {"path": str(folder / "s.db")}, "tasks": {"poll_interval": 0.01, **config}}
+    return Host.from_dict({"worker": worker, "services": services})
+
+
+def noting(host, done):
+    async def note(text: str = "") -> str:
+        done.append(text)
+        return text
+
+    host.tools.register(note)
+
+
+def note(text="", **keys):
+    return Task(tool="note", args={"text": text}, **keys)
+
+
+async def test_of_64_moves_the_18_of_the_table_are_logged():
+    accepted = set()
+    async with Host.from_dict({"services": {"session_storage": {"use": "memory"}}}) as host:
+        for before, after in itertools.product(TASK_TRANSITIONS, repeat=2):
+            async with host.sessions.exclusive(None, create=True, kind="task") as session:
+                session.append("task/submitted", {"task": {"tool": "t"}, "start_at": 0, "dependencies": {}})
+                session.append("task/transition", {"to": before})
+                try:
+                    (await TaskLog.held(session)).move(session, after, None)
+                    accepted.add((before, (await TaskLog.held(session)).state))
+                except ParError as error:
+                    assert (error.code, session.seq) == ("illegal_transition", 2)
+    ends = ["completed", "failed", "cancelled"]
+    assert len(accepted) == 18
+    assert accepted == {
+        *itertools.product(["pending"], ["scheduled", "cancelled"]),
+        *itertools.product(["scheduled"], ["running", "cancelled"]),
+        *itertools.product(["running"], ["waiting_input", "suspended", *ends]),
+        *itertools.product(["waiting_input"], ["running", *ends]),
+        *itertools.product(["suspended"], ["scheduled", "running", *ends]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({}, "has none"),
+        ({"tool": "t", "workflow": "w"}, "tool and workflow"),
+        ({"agent": "a"}, "needs `prompt`"),
+        ({"tool": "t", "prompt": "Hi"}, "takes no `prompt`"),
+        ({"workflow": "w", "retries": 1}, "workflow's steps"),
+        ({"tool": "t", "delay": 1, "start_at": 1}, "not both"),
+        ({"tool": "t", "priority": 10}, "priority"),
+        ({"tool": "t", "depends_on": "one"}, "depends_on"),
+    ],
+)
+def test_a_wrong_task_is_refused(keys, said):
+    with pytest.raises(ParError, match=said):
+        Task(**keys)
+
+
+@pytest.mark.parametrize("worker", [True, False])
+async def test_the_highest_priority_takes_the_only_place(tmp_path, worker):
+    done, started, opened = [], asyncio.Event(), asyncio.Event()
+
+    async def block() -> None:
+        started.set()
+        await opened.wait()
+
+    async with asyncio.timeout(20), host_in(tmp_path, worker=worker, concurrency=1) as host:
+        noting(host, done)
+        host.tools.register(block)
+        await host.tasks.submit(Task(tool="block"), id="block")
+        await started.wait()
+        late = {"9 delayed": {"delay": 0.01}, "8 dependant": {"depends_on": ["block"]}}
+        for name in ("0", "5 first", "5 second", "7", *late):
+            await host.tasks.submit(note(name, priority=int(name[0]), **late.get(name, {})), id=name)
+            await asyncio.sleep(0.002)
+        await asyncio.sleep(0.02)
+        assert done == []
+        opened.set()
+        await host.tasks.wait("0")
+    assert done == ["9 delayed", "8 dependant", "7", "5 first", "5 second", "0"]
+
+
+async def test_a_dependant_is_released_after_a_crash_and_its_log_rests_meanwhile(tmp_path, monkeypatch):
+    async def cut_off(sessions, ended):
+        raise ParError("Stopped.", code="host_stopping")
+
+    done = []
+    async with asyncio.timeout(20), host_in(tmp_path) as host:
+        noting(host, done)
+        await host.tasks.submit(note("first", delay=0.05), id="first")
+        await host.tasks.submit(note("second", depends_on=["first"]), id="second")
+        before = await host.sessions.tip("second")
+        monkeypatch.setattr(dependencies, "release", cut_off)
+        await host.tasks.wait("first")
+        await asyncio.sleep(0.05)
+        assert (await host.sessions.tip("second"), before.wake_at, done) == (before, None, ["first"])
+    monkeypatch.undo()
+    async with asyncio.timeout(20), host_in(tmp_path, worker=True) as host:
+        noting(host, done)
+        await host.tasks.wait("second")
+    assert done == ["first", "second"]
+    async with host_in(tmp_path) as host:  # so retention may delete it all
+        tips = [await host.sessions.tip(id) async for id in host.sessions.ids(scope=ALL_SCOPES)]
+    assert {(tip.status or "completed", tip.wake_at) for tip in tips} == {("completed", None)}
+
+
+async def test_a_dependency_that_succeeded_may_be_deleted(tmp_path):
+    async with asyncio.timeout(20), host_in(tmp_path) as host:
+        noting(host, [])
+        await host.tasks.wait((await host.tasks.submit(note(), id="old")).id)
+        await host.tasks.submit(note(), id="held", run_here=False)
+        await host.tasks.submit(note(depends_on=["old", "held"]), id="last")
+        await host.sessions.delete("old")
+        await host.tasks.submit(note(), id="held")
+        assert (await host.tasks.wait("last")).state == "completed"
+
+
+async def test_two_workers_and_the_submitter_run_each_task_once(tmp_path):
+    done = []
+    async with (
+        asyncio.timeout(30),
+        host_in(tmp_path) as host,
+        host_in(tmp_path, worker=True, concurrency=2) as one,
+        host_in(tmp_path, worker=True, concurrency=2) as two,
+    ):
+        for each in (host, one, two):
+            noting(each, done)
+        for n in range(12):
+            await host.tasks.submit(note(f"{n:02}", depends_on=[str(n // 2)] if n else []), id=str(n))
+        assert {(await host.tasks.wait(str(n))).state for n in range(12)} == {"completed"}
+    assert sorted(done) == [f"{n:02}" for n in range(12)]
+
+
+async def test_a_worker_that_lacks_the_tool_leaves_the_task_to_another(tmp_path, caplog):
+    async with host_in(tmp_path) as host:
+        noting(host, [])
+        await host.tasks.submit(note(), id="t", run_here=False)
+    async with asyncio.timeout(20), host_in(tmp_path, worker=True) as host:
+        while "no tool named 'note'" not in caplog.text:
+            await asyncio.sleep(0.01)
+        tip = await host.sessions.tip("t")
+    assert tip.status == "scheduled" and tip.wake_at > tip.header.created_at + 4000
+
+
+@pytest.mark.real
+def test_a_host_that_uses_no_task_does_not_import_the_service():
+    program = """
+import asyncio, sys, par_host
+async def main():
+    async with par_host.Host.from_dict({}): pass
+asyncio.run(main())
+print(*sorted(name for name in sys.modules if name.startswith("par_providers.tasks.")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "par_providers.tasks.embedded\n"
