@@ -1,4 +1,4 @@
-"""Continue turns and workflow runs that were approved, or whose process died.
+"""Run tasks, and continue turns and workflow runs that were approved, or whose process died.
 
 SIGTERM or Ctrl-C lets the running turns and steps finish, then exits 0.
 """
@@ -8,7 +8,17 @@ import sys
 from argparse import ArgumentParser
 from contextlib import redirect_stdout, suppress
 
-from par_host import Context, Event, Invocation, TurnEnded, TurnStarted, WorkflowEnded, WorkflowStarted, plugin
+from par_host import (
+    Context,
+    Event,
+    Invocation,
+    TaskChanged,
+    TurnEnded,
+    TurnStarted,
+    WorkflowEnded,
+    WorkflowStarted,
+    plugin,
+)
 from par_plugins.support.terminal import note
 
 
@@ -40,6 +50,8 @@ def report(ctx: Context) -> None:
             note(f"[workflow] {event.run_id} taken up ({event.workflow})")
         elif isinstance(event, WorkflowEnded):
             note(f"[workflow] {event.run_id} {'left unfinished' if event.status == 'running' else event.status}")
+        elif isinstance(event, TaskChanged):
+            note(f"[task] {event.session_id} {event.to_state}")
 
-    for kind in (TurnStarted, TurnEnded, WorkflowStarted, WorkflowEnded):
+    for kind in (TurnStarted, TurnEnded, WorkflowStarted, WorkflowEnded, TaskChanged):
         ctx.events.subscribe(kind, tell)

@@ -72,7 +72,11 @@ class Course:
 
     def announce(self, log: TaskLog, before: TaskState | None) -> None:
         if self._ctx.events.wants(TaskChanged):
-            named = {"session_id": log.header.id, "scope": log.header.scope, "run_id": log.record.run_id}
+            named: dict[str, Any] = {
+                "session_id": log.header.id,
+                "scope": log.header.scope,
+                "run_id": log.record.run_id,
+            }
             self._ctx.events.publish(TaskChanged(**named, from_state=before, to_state=log.state))
         self._changed(log)
 

@@ -33,8 +33,9 @@ class Tasks:
         self._ctx, self._sessions, self._poll_interval = ctx, ctx.sessions, poll_interval
         self._course = Course(ctx, self._changed, lambda: self.claimer.nudge())
         self._waiters: dict[str, set[asyncio.Event]] = {}
-        self._queue: Any = (SharedQueue if ctx.worker else OwnQueue)(ctx, self._course)
-        self.claimer = Claimer(self._queue, [KIND], self._queue.serve, interval=poll_interval, concurrency=concurrency)
+        queue: Any = (SharedQueue if ctx.worker else OwnQueue)(ctx, self._course)  # it claims in place of `sessions`
+        self._queue: SharedQueue | OwnQueue = queue
+        self.claimer = Claimer(queue, [KIND], queue.serve, interval=poll_interval, concurrency=concurrency)
 
     async def submit(
         self, task: Task, *, id: str | None = None, scope: AnyScope = DEFAULT_SCOPE, run_here: bool = True
