@@ -88,4 +88,4 @@ class Claimer:
         except ParError as error:  # then it is still due
             logger.warning("The work on %r could not be recorded: %s", claimed.id, error)
         finally:
-            self._jobs.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self._jobs.discard(asyncio.current_task())

@@ -40,4 +40,5 @@ async def check(workflows: WorkflowService, task: Task) -> None:
         step = WorkflowStep(id="workflow", workflow=task.workflow, inputs=dict.fromkeys(task.inputs, ""))
         workflow = Workflow(name=f"task-{task.workflow}"[:64], steps=[step])
     if faults := await workflows.check(workflow):
-        raise faults[0]
+        fault, ours = faults[0], f"Workflow {workflow.name!r}, step {task.kind!r}: "
+        raise ParError(fault.message.removeprefix(ours), category=fault.category, code=fault.code, remedy=fault.remedy)
