@@ -1,0 +1,143 @@
+"""Which session a request belongs to, and how a client's history gets into it."""
+
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from par_host import AnyScope, Context, Image, LogicalSession, ParError, ToolRequest, ToolResult, Turn, new_id
+from par_plugins.server.openai.request import Said
+
+REMEMBERED = 10_000
+FIRST, LAST = -10_000_000, 10_000_000
+"""Hook priorities on either side of every mask."""
+SOURCE = "client"
+
+
+@dataclass
+class Exchange:
+    """One request, and what its turn has done so far."""
+
+    agent: str
+    scope: AnyScope
+    asker: tuple[str | None, ...]
+    said: Sequence[Said]
+    output_schema: dict[str, Any] | None
+    session_id: str = ""
+    request_id: str = ""
+    session: LogicalSession | None = None
+    """Set once this request has begun a turn, which a repeat does not."""
+    used_tools: bool = False
+
+    def fingerprint(self, said: Sequence[Said], *more: object) -> bytes:
+        """Clients often trim a reply before they send it back."""
+        parts = [[s.role, *[p.strip() if isinstance(p, str) else [p.url] for p in s.parts]] for s in said]
+        return hashlib.sha256(json.dumps([self.agent, repr(self.scope), self.asker, parts, more]).encode()).digest()
+
+    @property
+    def answered(self) -> int:
+        """How many of the messages lead up to, and include, the last reply."""
+        return max((count for count, said in enumerate(self.said, 1) if said.role == "assistant"), default=0)
+
+
+current: ContextVar[Exchange | None] = ContextVar("openai_exchange", default=None)
+
+
+class Conversations:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._ends: dict[bytes, tuple[str, int | None]] = {}
+        """By history, the session that ends with it and its length then."""
+        self._tries: dict[bytes, tuple[str, str]] = {}
+        """By request, the session and request id of its latest first try."""
+        _add_hooks(ctx)
+
+    async def place(self, exchange: Exchange, session_id: str | None, key: str | None, *, is_retry: bool) -> None:
+        """Give the exchange its session and request id."""
+        if key is not None:  # a repeat must find the session in any process, so it follows from the key alone
+            digest = hashlib.sha256(f"{exchange.scope!r}\0{key}".encode()).hexdigest()
+            exchange.session_id, exchange.request_id = session_id or f"s_{digest[:24]}", key
+            return
+        request = exchange.fingerprint(exchange.said, exchange.output_schema, session_id)
+        ids = self._tries.get(request) if is_retry else None
+        ids = ids or (session_id or await self._continued(exchange) or new_id("s"), new_id("req"))
+        exchange.session_id, exchange.request_id = ids
+        _remember(self._tries, request, ids)
+
+    def note_reply(self, exchange: Exchange, text: str, *, waiting: bool) -> None:
+        """A session that waits may be resumed by someone else, and is still this conversation."""
+        if waiting or exchange.session:
+            seq = exchange.session.seq if exchange.session and not waiting else None
+            history = exchange.fingerprint([*exchange.said, Said("assistant", (text,))])
+            _remember(self._ends, history, (exchange.session_id, seq))
+
+    async def _continued(self, exchange: Exchange) -> str | None:
+        """Each end is taken once: a second answer to the same history is a branch, with a session of its own."""
+        if end := self._ends.pop(exchange.fingerprint(exchange.said[: exchange.answered]), None):
+            session_id, seq = end
+            with suppress(ParError):  # it was deleted
+                if seq in (None, (await self._ctx.sessions.tip(session_id, scope=exchange.scope)).seq):
+                    return session_id
+        return None
+
+
+def _remember(table: dict[bytes, Any], key: bytes, value: object) -> None:
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > REMEMBERED:
+        del table[next(iter(table))]
+
+
+def _add_hooks(ctx: Context) -> None:
+    """History passes the other hooks as the turn's context, which masks rewrite, and is then logged in its roles."""
+
+    def unlogged(turn: Turn) -> tuple[Exchange, list[Said]] | None:
+        exchange, session = current.get(), turn.run.session
+        if not (exchange and session and session.id == exchange.session_id and turn.input) or exchange.session:
+            return None
+        known = exchange.answered if session.surface.messages else 0
+        return exchange, [said for at, said in enumerate(exchange.said[:-1]) if at >= known or said.role == "note"]
+
+    def lend() -> None:
+        @ctx.hooks.add(priority=FIRST)
+        async def prepare_turn(turn: Turn) -> None:
+            if found := unlogged(turn):
+                for at, said in enumerate(found[1]):
+                    turn.context += [(_tag(at, n), part) for n, part in enumerate(said.parts) if isinstance(part, str)]
+
+    lend()
+
+    @ctx.hooks.add(priority=LAST)
+    async def prepare_turn(turn: Turn) -> None:
+        if not (found := unlogged(turn)) or not (session := turn.run.session):
+            return
+        exchange, history = found
+        texts = dict(turn.context)
+        turn.context = [pair for pair in turn.context if not pair[0].startswith(f"{SOURCE}:")]
+        notes = {message.text for message in session.surface.messages if message.source == SOURCE}
+        for at, said in enumerate(history):
+            parts = [
+                {"image": part.url} if isinstance(part, Image) else texts.get(_tag(at, n), "")
+                for n, part in enumerate(said.parts)
+            ]
+            content = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+            if said.role != "note":
+                session.append(f"{said.role}/message", {"content": content}, "append")
+            elif content not in notes:
+                session.append("user/message", {"content": content, "source": SOURCE}, "append")
+        exchange.session = session
+
+    @ctx.hooks.add(priority=FIRST)
+    async def wrap_tool_call(
+        call: ToolRequest, call_next: Callable[[ToolRequest], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        if exchange := current.get():
+            exchange.used_tools = True
+        return await call_next(call)
+
+
+def _tag(message: int, part: int) -> str:
+    return f"{SOURCE}:{message}:{part}"
