@@ -79,6 +79,38 @@ def par_host(request: pytest.FixtureRequest, par_host_factory: Callable[..., "Ho
     pytest.fail(f"The par_host fixture needs the event loop of an async test. {remedy}", pytrace=False)
 
 
+@pytest.fixture
+def par_replay(request: pytest.FixtureRequest, par_overrides: dict[str, Any]) -> Callable[..., None]:
+    """`(file, setup=None, overrides=None, deps=None, output_type=None)` fails if an exported session now differs."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    from par_host.testing.replay.recording import Recording
+    from par_host.testing.replay.rerun import Report, rerun
+
+    files = request.config.getini("par_compose") or [request.config.rootpath / "compose.toml"]
+    laid = dict(par_overrides)
+    for marker in reversed(list(request.node.iter_markers("par_host"))):
+        laid.update(marker.kwargs.get("overrides") or next(iter(marker.args), None) or {})
+
+    def replay(
+        file: str, *, setup: Any = None, overrides: Any = None, deps: Any = None, output_type: Any = None
+    ) -> None:
+        __tracebackhide__ = True
+        typed = {} if output_type is None else {"output_type": output_type}
+
+        async def report() -> Report:
+            recording = await Recording.exported(request.path.parent / file)
+            return await rerun(recording, files, {**laid, **(overrides or {})}, setup, deps=deps, **typed)
+
+        with ThreadPoolExecutor(1) as thread:  # with a loop of its own, it serves plain and async tests alike
+            found = thread.submit(asyncio.run, report()).result()
+        if found.difference:
+            pytest.fail("\n\n".join([str(found.difference), *found.notes]), pytrace=False)
+
+    return replay
+
+
 def _runner() -> Callable[..., AsyncIterator["Host"]]:
     """A new function each time, since pytest-asyncio keeps its settings on it."""
 

@@ -21,7 +21,7 @@ BUILT_IN = sorted(
     for found in installed_plugins()
     if found.distribution == "par-host" and found.group != "par_host.commands" and found.name != "postgres"
 )
-REQUIRED = {"approval_webhook": {"url": "http://127.0.0.1:9/never-called", "secret": "s"}}
+REQUIRED = {"replay": {"session": "s"}, "approval_webhook": {"url": "http://127.0.0.1:9/never-called", "secret": "s"}}
 IN_MEMORY = {"services": {"session_storage": {"use": "memory"}}}
 
 

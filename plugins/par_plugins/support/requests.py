@@ -1,22 +1,10 @@
 """What a model was sent, rebuilt from the log through `session_query` alone."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
 
-from par_host import (
-    AnyScope,
-    Image,
-    Message,
-    ModelRequest,
-    ParError,
-    ReadEvents,
-    Replace,
-    SessionEvent,
-    SessionQueryService,
-    ToolCall,
-    ToolSpec,
-)
+from par_host import AnyScope, ModelRequest, ParError, ReadEvents, SessionEvent, SessionQueryService
+from par_host.testing.replay.requests import Requests
 
 _TYPES = ("request/header", "user/message", "assistant/message", "tool/result")
 
@@ -26,17 +14,13 @@ async def request_at(session_query: SessionQueryService, session_id: str, seq: i
 
     Raises `step_not_found`, and what reading raises, such as `session_not_found`.
     """
-    header: Mapping[str, Any] | None = None
-    surface = _Surface()
+    requests = Requests()
     async for event in _events(session_query, ReadEvents(session_id, scope=scope, types=_TYPES, limit=1000)):
         if event.seq >= seq:
-            if header and (event.seq, event.type, event.surface_intent) == (seq, "assistant/message", "append"):
-                return _request(header, surface.messages)
+            if event.seq == seq and (request := requests.answered_by(event)):
+                return request
             break
-        if event.type == "request/header":
-            header = event.data
-        else:
-            surface.apply(event)
+        requests.apply(event)
     raise ParError(
         f"The session {session_id!r} has no model call at seq {seq}.",
         code="step_not_found",
@@ -52,59 +36,3 @@ async def _events(session_query: SessionQueryService, request: ReadEvents) -> As
         if page.cursor is None:
             return
         request = replace(request, cursor=page.cursor)
-
-
-class _Surface:
-    """The log has checked its events, so this only places them."""
-
-    def __init__(self) -> None:
-        self.messages: list[Message] = []
-        self._seqs: list[int] = []
-        self._after_calls = 0
-        self._answered: dict[str, bool] = {}
-
-    def apply(self, event: SessionEvent) -> None:
-        if not (intent := event.surface_intent):
-            return
-        message = _message(event)
-        start = stop = len(self.messages)
-        if isinstance(intent, Replace):
-            start, stop = self._seqs.index(intent.start), self._seqs.index(intent.end) + 1
-            self._after_calls -= stop - start - 1 if stop < self._after_calls else 0
-        elif message.call_id:  # results stand in call order, whenever they were logged
-            earlier = list(self._answered.values())[: list(self._answered).index(message.call_id)]
-            start = stop = self._after_calls + sum(earlier)
-            self._answered[message.call_id] = True
-        elif message.tool_calls:
-            self._after_calls, self._answered = start + 1, {call.id: False for call in message.tool_calls}
-        self.messages[start:stop], self._seqs[start:stop] = [message], [event.seq]
-
-
-def _message(event: SessionEvent) -> Message:
-    data, content = event.data, event.data["content"]
-    if event.type == "tool/result":
-        return Message("tool", (content,), call_id=data["call_id"], is_error=data.get("is_error", False))
-    if event.type == "user/message":
-        parts = [content] if isinstance(content, str) else content
-        return Message("user", tuple(p if isinstance(p, str) else Image(p["image"]) for p in parts), data.get("source"))
-    calls = [ToolCall(c["name"], c["arguments"], c["id"], c.get("provider_id")) for c in data.get("tool_calls", ())]
-    return Message(
-        "assistant",
-        (content,) if content else (),
-        tool_calls=tuple(calls),
-        reasoning=data.get("reasoning", ""),
-        provider=data.get("provider"),
-        state=data.get("state"),
-    )
-
-
-def _request(header: Mapping[str, Any], messages: list[Message]) -> ModelRequest:
-    tools = [ToolSpec(t.get("name", ""), t.get("description", ""), t.get("parameters", {})) for t in header["tools"]]
-    return ModelRequest(
-        header["model"],
-        tuple(messages),
-        header["instructions"],
-        tuple(tools),
-        header["settings"],
-        output_schema=header.get("output_schema"),
-    )

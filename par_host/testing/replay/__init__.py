@@ -1,0 +1,1 @@
+"""Replay: one implementation for the `replay` provider, `par replay` and the `par_replay` fixture."""

@@ -1,0 +1,178 @@
+"""Plays each run of a recording on its recorded history, and stands in for all that lies outside the host."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from par_host import Context, Host, ModelRequest, ModelResponse, ParError, ToolRequest, ToolResult, Turn
+from par_host.testing.replay.differences import Difference, lacking
+from par_host.testing.replay.player import Player
+from par_host.testing.replay.recording import Recording, Said, Stretch, usage_of
+
+OUTERMOST = -sys.maxsize
+"""The log has requests as they entered the wrappers, and answers and results as they left them."""
+BEFORE_MASKING = 999_999
+
+
+class Director:
+    def __init__(self, recording: Recording, arguments: Mapping[str, Any], *, stand_in: bool) -> None:
+        self._recording, self._arguments, self._stand_in = recording, arguments, stand_in
+        self._take: _Take | None = None
+        self.matched = 0
+        self.notes: dict[str, None] = {}
+
+    def attach(self, ctx: Context) -> None:
+        """The plugin. Outside a run, such as in `setup`, it lets no call through either."""
+
+        @ctx.hooks.add(priority=BEFORE_MASKING)
+        async def prepare_turn(turn: Turn) -> None:
+            if self._take and turn.input:
+                self._take.restore(turn)
+
+        @ctx.hooks.add(priority=OUTERMOST)
+        async def prepare_step() -> None:
+            if (take := self._take) and not take.player.next and not take.stretch.completed:
+                raise ParError("The recorded run stopped here.")
+
+        @ctx.hooks.add(priority=OUTERMOST)
+        async def wrap_model_call(request: ModelRequest) -> ModelResponse:
+            return await self._take.answer(request) if self._take else Player(()).aside()
+
+        @ctx.hooks.add(priority=OUTERMOST)
+        async def wrap_tool_call(call: ToolRequest) -> ToolResult:
+            result = await self._take.result(call) if self._take else None
+            return result or ToolResult("The log has no result for this call.", True, "not_recorded")
+
+    async def play(self, host: Host) -> Difference | None:
+        header = self._recording.header
+        for stretch in self._recording.stretches:
+            async with host.sessions.exclusive(header.id, scope=header.scope, create=True) as session:
+                for event in self._recording.events[: stretch.first.seq]:
+                    data = {**event.data, "deps": False} if event.type == "turn/start" else event.data  # no tool runs
+                    session.append(event.type, data, event.surface_intent)
+                await host.sessions.flush(session)
+            self._take = take = _Take(host, header.id, header.scope, stretch, self.notes)
+            with self._tools(host, stretch):
+                difference = await take.run(self._arguments)
+            self.matched += take.player.played
+            if difference:
+                return difference
+            await host.sessions.delete(header.id, scope=header.scope)
+        return None
+
+    @contextmanager
+    def _tools(self, host: Host, stretch: Stretch) -> Iterator[None]:
+        known = {tool.name for tool in host.tools.list()}
+        earlier = [exchange for exchange in self._recording.exchanges if exchange.seq < stretch.first.seq]
+        before = earlier[-1:] if stretch.first.type == "turn/resume" else []  # its calls may be pending
+        logged = {tool.name: tool for exchange in (*before, *stretch.exchanges) for tool in exchange.request.tools}
+        unknown = [
+            name for name in logged if self._stand_in and name not in known and not name.startswith("transfer_to_")
+        ]
+        for name in unknown:
+            about, parameters = logged[name].description, logged[name].parameters
+            host.tools.register(lambda **_: "", name=name, description=about, parameters=parameters, idempotent=True)
+            self.notes[f"The composition has no tool {name!r}, so its definition was taken from the log."] = None
+        yield
+        for name in unknown:
+            host.tools.unregister(name)
+
+
+class _Take:
+    """One run."""
+
+    def __init__(self, host: Host, id: str, scope: str, stretch: Stretch, notes: dict[str, None]) -> None:
+        self._host, self._id, self._scope, self._notes = host, id, scope, notes
+        self.stretch, self.player = stretch, Player(stretch.exchanges)
+        self._said: deque[Said] = deque()
+        self._cued = self._logged = -1
+
+    async def run(self, arguments: Mapping[str, Any]) -> Difference | None:
+        why, failed = "Today's run ends before this request.", False
+        try:
+            await self._begin({**arguments, "scope": self._scope})
+        except ParError as error:
+            why, failed = f"Today's run fails: {error}", True
+        if self.player.difference:
+            return self.player.difference
+        if self.player.next or (failed and self.stretch.completed):
+            return lacking(self.player.next or self.stretch.exchanges[-1], why)
+        return None
+
+    async def _begin(self, arguments: dict[str, Any]) -> None:
+        agents, call = self._host.agents, self.stretch.call
+        if self.stretch.first.type == "turn/resume":
+            await agents.resume(self._id, **arguments)
+            return
+        logged = {"options": call.get("options"), "variables": call.get("variables"), "session_id": self._id}
+        arguments = {**logged, "output_type": call.get("output_schema"), **arguments}
+        first, *more = self._cue() or [Said([""])]
+        if call.get("generate"):
+            await agents.generate(call["agent"], first.parts, **arguments)
+            return
+        async with agents.stream(call["agent"], first.parts, **arguments) as run:
+            for said in more:
+                run.steer(said.parts)
+            await run.result()
+
+    def _cue(self) -> list[Said]:
+        """The input that precedes the next request, once."""
+        if not self.player.next or self._cued == self.player.played:
+            return []
+        self._cued = self.player.played
+        self._said += self.player.next.lead.said
+        return self.player.next.lead.said
+
+    async def _steer(self) -> None:
+        for said in self._cue():
+            (await self._host.agents.attach(self._id, scope=self._scope)).steer(said.parts)
+
+    def restore(self, turn: Turn) -> None:
+        """The logged input has been through the hooks already, and what stores gave then is not in the empty ones."""
+        if not self._said or turn.run.session_id != self._id:
+            return
+        said = self._said.popleft()
+        turn.input = list(said.parts)
+        if said.is_correction:
+            turn.context = []
+        for position, (source, text) in enumerate(said.context):
+            if self._retrieves(source, turn.run.options) and all(source != other for other, _ in turn.context):
+                turn.context.insert(position, (source, text))
+                self._notes[f"What {source!r} retrieved was taken from the log."] = None
+
+    def _retrieves(self, name: str, options: Mapping[str, Any]) -> bool:
+        given = options.get(name)
+        for mount in self._host.mounts:
+            if mount.name == name and {"memory", "documents"} & set(mount.uses) and given is not False:
+                inject = getattr(mount.config, "inject", True)
+                return bool(given.get("inject", inject) if isinstance(given, Mapping) else inject)
+        return False
+
+    async def answer(self, request: ModelRequest) -> ModelResponse:
+        session = request.run.session
+        if not (session and session.id == self._id and request.messages is session.surface.messages):
+            return self.player.aside()
+        response = self.player.answer(request)
+        await self._steer()
+        return response
+
+    async def result(self, call: ToolRequest) -> ToolResult | None:
+        session, played = call.run.session, self.player.played
+        if not session or all(call.id != pending.id for pending in session.surface.pending):
+            return None
+        if self.player.next and self._logged != played:
+            self._logged = played
+            for event in self.player.next.lead.effects:
+                session.append(event.type, event.data)
+        id = call.id  # as recorded, until this run has made calls of its own
+        if played:
+            asked = next(message.tool_calls for message in reversed(session.surface.messages) if message.tool_calls)
+            recorded = self.stretch.exchanges[played - 1].response.message.tool_calls
+            id = recorded[[each.id for each in asked].index(call.id)].id
+        await self._steer()
+        data = self.stretch.results.get(id)
+        return (
+            ToolResult(data["content"], data.get("is_error", False), data.get("code"), usage_of(data)) if data else None
+        )

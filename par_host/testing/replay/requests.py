@@ -1,0 +1,71 @@
+"""The requests of a log, folded one event at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from par_host import Image, Message, ModelRequest, Replace, SessionEvent, ToolCall, ToolSpec
+
+
+class Requests:
+    """Give it a log's events in order. The log has checked them, so this only places them."""
+
+    def __init__(self) -> None:
+        self._header: Mapping[str, Any] | None = None
+        self._messages: list[Message] = []
+        self._seqs: list[int] = []
+        self._after_calls = 0
+        self._answered: dict[str, bool] = {}
+
+    def answered_by(self, event: SessionEvent) -> ModelRequest | None:
+        """The request, if this next event is a model's answer."""
+        if self._header and (event.type, event.surface_intent) == ("assistant/message", "append"):
+            return _request(self._header, self._messages)
+        return None
+
+    def apply(self, event: SessionEvent) -> None:
+        if event.type == "request/header":
+            self._header = event.data
+        if not (intent := event.surface_intent):
+            return
+        message = message_of(event)
+        start = stop = len(self._messages)
+        if isinstance(intent, Replace):
+            start, stop = self._seqs.index(intent.start), self._seqs.index(intent.end) + 1
+            self._after_calls -= stop - start - 1 if stop < self._after_calls else 0
+        elif message.call_id:  # results stand in call order, whenever they were logged
+            earlier = list(self._answered.values())[: list(self._answered).index(message.call_id)]
+            start = stop = self._after_calls + sum(earlier)
+            self._answered[message.call_id] = True
+        elif message.tool_calls:
+            self._after_calls, self._answered = start + 1, {call.id: False for call in message.tool_calls}
+        self._messages[start:stop], self._seqs[start:stop] = [message], [event.seq]
+
+
+def message_of(event: SessionEvent) -> Message:
+    data, content = event.data, event.data["content"]
+    if event.type == "tool/result":
+        return Message("tool", (content,), call_id=data["call_id"], is_error=data.get("is_error", False))
+    if event.type == "user/message":
+        parts = [content] if isinstance(content, str) else content
+        return Message("user", tuple(p if isinstance(p, str) else Image(p["image"]) for p in parts), data.get("source"))
+    calls = [ToolCall(c["name"], c["arguments"], c["id"], c.get("provider_id")) for c in data.get("tool_calls", ())]
+    return Message(
+        "assistant",
+        (content,) if content else (),
+        tool_calls=tuple(calls),
+        reasoning=data.get("reasoning", ""),
+        provider=data.get("provider"),
+        state=data.get("state"),
+    )
+
+
+def _request(header: Mapping[str, Any], messages: list[Message]) -> ModelRequest:
+    tools = [ToolSpec(t.get("name", ""), t.get("description", ""), t.get("parameters", {})) for t in header["tools"]]
+    return ModelRequest(
+        header["model"],
+        tuple(messages),
+        header["instructions"],
+        tuple(tools),
+        header["settings"],
+        output_schema=header.get("output_schema"),
+    )
