@@ -84,8 +84,10 @@ from par_host.services.runs import (
     ToolFinished,
     ToolProgress,
     ToolStarted,
+    Work,
     new_id,
 )
+from par_host.services.server import ServerService
 from par_host.services.session_query import (
     Lineage,
     ListSessions,
@@ -251,6 +253,7 @@ __all__ = [
     "SearchHit",
     "SearchMode",
     "SearchSessions",
+    "ServerService",
     "SessionCompacted",
     "SessionDeleted",
     "SessionEvent",
@@ -306,6 +309,7 @@ __all__ = [
     "TurnStarted",
     "TurnState",
     "Usage",
+    "Work",
     "Workflow",
     "WorkflowEnded",
     "WorkflowRun",

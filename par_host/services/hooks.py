@@ -1,9 +1,11 @@
 """The built-in hooks. An implementation is an async function of the same name, and may leave out arguments."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 
 from par_host.services.agents import Step, Turn
 from par_host.services.providers import ModelRequest, ModelResponse
+from par_host.services.runs import Work
 from par_host.services.tools import ToolRequest, ToolResult
 
 
@@ -27,8 +29,12 @@ async def wrap_tool_call(call: ToolRequest, call_next: Callable[[ToolRequest], A
     return await call_next(call)
 
 
+async def observe_work(work: Work) -> AbstractContextManager[object] | None:
+    """Return a context manager, to be held in the work's own task while it runs. It cannot suppress a failure."""
+
+
 async def erase_scope(scope: str) -> None:
     """Delete all that the plugin keeps about one tenant. The sessions are gone by priority 0. It may be repeated."""
 
 
-HOOKS = (prepare_turn, prepare_step, wrap_model_call, wrap_tool_call, erase_scope)
+HOOKS = (prepare_turn, prepare_step, wrap_model_call, wrap_tool_call, observe_work, erase_scope)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from par_host.services.sessions import DEFAULT_SCOPE, LogicalSession
+from par_host.services.sessions import DEFAULT_SCOPE, LogicalSession, SessionHeader
 
 
 def new_id(prefix: str) -> str:
@@ -107,3 +107,21 @@ class RunContext:
     @property
     def session_id(self) -> str | None:
         return self.session.id if self.session else None
+
+
+@dataclass(slots=True)
+class Work:
+    """A stretch of work on this host, as `observe_work` sees it. What is resumed is another stretch."""
+
+    kind: str
+    """`turn`, `workflow` or `workflow_step`. An open set."""
+    name: str
+    """Of a turn's agent, else of the workflow."""
+    header: SessionHeader
+    """Of its session. A workflow's id is the run's, and so is a step's `parent`."""
+    path: str = ""
+    """A step's."""
+    status: str = "running"
+    """How it was left, as in `TurnEnded`, `WorkflowRun` or `StepState`. It stays `running` if it raises."""
+    code: str | None = None
+    """Of the error, if its status is `failed`."""

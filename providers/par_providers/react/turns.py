@@ -16,6 +16,7 @@ from par_host import (
     TextDelta,
     TurnEnded,
     TurnStarted,
+    Work,
     now_ms,
 )
 from par_providers.react import handoff, journal, record, stopping
@@ -24,6 +25,7 @@ from par_providers.react.loop import Loop
 from par_providers.react.output import output_of
 from par_providers.react.record import TurnRecord
 from par_providers.react.shared import Call, Parts, Shared, merged
+from par_providers.support.observers import observed
 
 
 class Turns:
@@ -44,10 +46,12 @@ class Turns:
                     return result
             await stopping.make_way(self._shared, session)
             course = Course(self._shared, call, session, self._run(session, resumed=False))
-            turn = await course.prepare(agent, parts)
-            data = {"agent": agent.name, **request, **self._for_resume(turn.variables)}
-            session.append("turn/start", data, status="running", wake_at=self._due())
-            return await self._drive(session, course, is_new=True)
+            work = Work("turn", agent.name, session.header)
+            with await observed(self._ctx, work, merged(agent.options, call.options)):
+                turn = await course.prepare(agent, parts)
+                data = {"agent": agent.name, **request, **self._for_resume(turn.variables)}
+                session.append("turn/start", data, status="running", wake_at=self._due())
+                return await self._drive(session, course, work, is_new=True)
 
     async def resume(self) -> RunResult[Any]:
         async with self._ctx.sessions.exclusive(self._call.session_id, scope=self._call.scope) as session:
@@ -114,9 +118,11 @@ class Turns:
             raise _deps_required(session)
         await self._check_tools(session, agent)
         course = Course(self._shared, call, session, run)
-        await course.prepare(agent, [])
-        session.append("turn/resume", {}, status="running", wake_at=self._due())
-        return await self._drive(session, course, is_new=False)
+        work = Work("turn", agent.name, session.header)
+        with await observed(self._ctx, work, merged(agent.options, call.options)):
+            await course.prepare(agent, [])
+            session.append("turn/resume", {}, status="running", wake_at=self._due())
+            return await self._drive(session, course, work, is_new=False)
 
     async def _check_tools(self, session: LogicalSession, agent: Agent) -> None:
         """A host that lacks a tool must not use up its call, or the approval for it. Nor that of a sub-agent."""
@@ -130,7 +136,7 @@ class Turns:
                     if child.turn and child.surface.pending:
                         await self._check_tools(child, self._shared.agent(child.turn.agent))
 
-    async def _drive(self, session: LogicalSession, course: Course, *, is_new: bool) -> RunResult[Any]:
+    async def _drive(self, session: LogicalSession, course: Course, work: Work, *, is_new: bool) -> RunResult[Any]:
         """The turn is open in the log. However this ends, it has ended there too, or waits."""
         call, events, began = self._call, self._ctx.events, time.perf_counter()
         assert session.turn
@@ -145,7 +151,7 @@ class Turns:
                 await self._ctx.sessions.flush(session)
                 call.begun.set()
             result = await _within(course.agent, Loop(self._ctx, session, course))
-            status = result.status
+            status = work.status = result.status
             return result
         except BaseException as error:
             call.ended = True

@@ -15,10 +15,12 @@ from par_host import (
     ParError,
     SessionHeader,
     StepState,
+    Work,
     WorkflowEnded,
     WorkflowStarted,
     now_ms,
 )
+from par_providers.support.observers import observed
 from par_providers.support.waking import logger, wake
 from par_providers.workflows import checking
 from par_providers.workflows.engine import Config, Engine
@@ -130,8 +132,10 @@ class Passes:
             ctx.events.publish(WorkflowStarted(**named))
         since = time.perf_counter()
         try:
-            await self._advance(it, session, log)
-            await ctx.sessions.flush(session)
+            with await observed(ctx, work := Work("workflow", log.start["workflow"], header)):
+                await self._advance(it, session, log)
+                await ctx.sessions.flush(session)
+                work.status, work.code = log.status, log.latest.data.get("error", {}).get("code")
         finally:
             if ctx.events.wants(WorkflowEnded):
                 ctx.events.publish(WorkflowEnded(**named, status=log.status, seconds=time.perf_counter() - since))

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic_core import from_json, to_jsonable_python
 
-from par_host import Approval, ApprovalPolicy, Context, LogicalSession, ParError, RunContext, ToolRequest, now_ms
+from par_host import Approval, ApprovalPolicy, Context, LogicalSession, ParError, RunContext, ToolRequest, Work, now_ms
+from par_providers.support.observers import observed
 from par_providers.workflows.outcomes import REFUSALS, Failed, Unfinished, facts
 from par_providers.workflows.step_log import StepLog, conversation_id
 
@@ -22,6 +23,12 @@ class Performer:
 
     async def perform(self, session: LogicalSession, log: StepLog) -> None:
         """Until the step has ended or waits. Raises a `ParError` if this host cannot do it."""
+        work = Work("workflow_step", log.start["workflow"], session.header, log.start["path"])
+        with await observed(self._ctx, work):
+            await self._perform(session, log)
+            work.status, work.code = log.status, (log.end or {}).get("error", {}).get("code")
+
+    async def _perform(self, session: LogicalSession, log: StepLog) -> None:
         start = log.start
         run = RunContext(session, scope=session.header.scope, resumed=session.seq > 1)
         if start["kind"] != "approval" and (factory := self.deps.get(start["workflow"])):
@@ -127,7 +134,7 @@ class Performer:
         raise Failed(facts(start["path"], error))
 
     async def _may_repeat(self, session: LogicalSession, code: str) -> bool:
-        """Not after a person's no, nor if a tool that is not idempotent began: failing, it may still have had its effect."""
+        """Not after a person's no, nor if a tool that is not idempotent began: failing, it may have had its effect."""
         if code in (*REFUSALS, "cancelled"):
             return False
         log = StepLog.of(await session.snapshot_events())
