@@ -46,13 +46,17 @@ class Invocation:
         """The real one, even while a command sends stray prints elsewhere."""
         self._printed_json = False
 
-    def host(self, overrides: Mapping[str, Any] | None = None, *, background: bool = True) -> Host:
+    def host(
+        self, overrides: Mapping[str, Any] | None = None, *, background: bool = True, may_work: bool = False
+    ) -> Host:
         """The host, checked but not started. The command's own `overrides` lie over those of `--set`.
 
         Without `background` no `on_ready` is called, so no plugin begins work of its own, such as retention.
-        It is a worker only if `overrides` say so, since most commands end too soon to be one.
+        It is a worker only if `overrides` say so, since most commands end too soon to be one; with `may_work`
+        the composition decides.
         """
-        host = Host.from_file(*self.files, overrides={**self.overrides, "worker": False, **(overrides or {})})
+        idle = {} if may_work else {"worker": False}
+        host = Host.from_file(*self.files, overrides={**self.overrides, **idle, **(overrides or {})})
         host._background = background
         return host
 

@@ -1,0 +1,124 @@
+"""Who is calling, and what they may reach."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from par_host import ALL_SCOPES, Agent, AnyScope, Context, ParError
+from par_plugins.server.config import Config
+
+CALLER = "par.caller"
+"""The key in the ASGI scope."""
+_HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?")
+_RUNTIME_ID = re.compile(r"(s_)?(step|apr|control|call)_.*|(s|wf|task|ticket|dependants)_[0-9a-f]{24}", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str
+    scope: AnyScope
+    """`ALL_SCOPES` for an operator."""
+    roles: Sequence[str] = ()
+
+
+def caller(request: Request) -> Caller:
+    """Of a request under /api or /v1, which has passed the gate by now."""
+    found: Caller = request.scope[CALLER]
+    return found
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback if address else host == "localhost"
+
+
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    with suppress(ValueError):
+        return ip_address(host.strip("[]"))
+    return None
+
+
+class Gate:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._callers = [
+            (_digest(t.token.get_secret_value()), Caller(name, ALL_SCOPES if t.all_scopes else t.scope, (*t.roles,)))
+            for name, t in config.tokens.items()
+        ]
+
+    def check(self, peer: str, headers: Headers) -> None:
+        """For every request: where it comes from, and which site's page sent it."""
+        config, host = self._config, headers.get("host", "").lower()
+        if not config.tokens and (not is_loopback(peer) or "forwarded" in headers or "x-forwarded-for" in headers):
+            raise tokens_required("This server has no tokens, so it answers only its own machine, and no proxy.")
+        name = match[1] if (match := _HOST.fullmatch(host)) else ""
+        numeric = config.tokens and _address(name)  # a page can point only a name of its own at this server
+        if not (is_loopback(name) or numeric or {name, "*"} & {*config.allowed_hosts}):
+            remedy = "Add its name to `allowed_hosts` in [plugins.server]."
+            raise _denied(f"The host {host[:100]!r} is not served here.", "host_not_allowed", remedy)
+        origin = headers.get("origin")
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}", *config.allowed_origins):
+            remedy = "Add it to `allowed_origins` in [plugins.server]."
+            raise _denied(f"Pages of {origin[:100]!r} may not call this server.", "origin_not_allowed", remedy)
+
+    def identify(self, headers: Headers) -> Caller:
+        if not self._callers:
+            return Caller("operator", ALL_SCOPES, tuple(self._config.local_roles))
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = _digest(token.strip())  # digests are of one length, and all are compared, so time tells nothing
+        found = [who for digest, who in self._callers if hmac.compare_digest(digest, given)]
+        if scheme.lower() != "bearer" or not found:
+            raise _denied("The token is missing or wrong.", "unauthorized", "Send `Authorization: Bearer <token>`.")
+        return found[0]
+
+
+def exposed_agents(ctx: Context, config: Config) -> list[Agent]:
+    return [agent for agent in ctx.agents.list() if config.agents is None or agent.name in config.agents]
+
+
+def exposed_agent(ctx: Context, config: Config, name: str) -> Agent:
+    """Raises `unknown_agent`, alike for one that is hidden, and never suggests such a one."""
+    agents = {agent.name: agent for agent in exposed_agents(ctx, config)}
+    if name not in agents:
+        raise ParError.unknown("agent", name[:256], agents)
+    return agents[name]
+
+
+async def check_chosen_id(ctx: Context, who: Caller, id: str | None, code: str = "session_not_found") -> None:
+    """For an id under which a call may create a session.
+
+    The runtime derives some ids from others, so a client that took one could block another tenant's work. Such an
+    id is refused in the same words whether it is free or another tenant's.
+    """
+    if id in (".", ".."):
+        raise ParError(f"No URL can hold the id {id!r}.", remedy="Choose another.")
+    if id is None or not _RUNTIME_ID.fullmatch(id):
+        return
+    try:
+        kind = (await ctx.sessions.tip(id, scope=who.scope)).header.kind
+    except ParError as error:
+        if error.code != "session_not_found":
+            raise
+        kind = None
+    if kind not in ("conversation", "workflow"):
+        remedy = "Only the runtime makes ids of this form. Choose another, or leave it out."
+        raise ParError(f"There is nothing to continue under the id {id!r}.", code=code, remedy=remedy)
+
+
+def tokens_required(cause: str) -> ParError:
+    return _denied(cause, "tokens_required", 'Add a [plugins.server.tokens.<name>] table with token = "${PAR_TOKEN}".')
+
+
+def _denied(cause: str, code: str, remedy: str) -> ParError:
+    return ParError(cause, category="permission_denied", code=code, remedy=remedy)
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()

@@ -1,0 +1,135 @@
+"""The caller, the agents, and their turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+from starlette.responses import Response
+
+from par_host import ALL_SCOPES, Image, RunResult
+from par_plugins.server.access import caller, check_chosen_id, exposed_agent, exposed_agents
+from par_plugins.server.api.sessions import visible
+from par_plugins.server.api.streams import EventStream
+from par_plugins.server.api.table import Body, Call, Cancelled, Items, Query, Seq, Table, respond
+from par_plugins.server.bodies import validated, while_connected
+from par_plugins.server.config import Name
+
+table = Table()
+
+
+@dataclass(frozen=True)
+class Alive:
+    status: str
+
+
+@dataclass(frozen=True)
+class Me:
+    name: str
+    scope: str | None
+    """None for an operator."""
+    all_scopes: bool
+    roles: Sequence[str]
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    name: str
+    description: str
+    model: str
+
+
+@dataclass(frozen=True)
+class Started:
+    session_id: str
+    cursor: int
+
+
+class ImagePart(Body):
+    url: str = Field(pattern=r"^(https?://|data:)")
+
+
+class NewRun(Body):
+    agent: Name
+    input: str | Annotated[list[str | ImagePart], Field(max_length=1000)]
+    session_id: Name | None = None
+    request_id: Name | None = None
+    variables: dict[str, Any] | None = None
+    wait: bool = True
+
+
+class Resumption(Body):
+    wait: bool = True
+
+
+class Position(Query):
+    cursor: Seq | None = None
+
+
+@table.add("GET", "/health")
+async def health(call: Call) -> Alive:
+    """Whether the server answers."""
+    return Alive("ok")
+
+
+@table.add("GET", "/api/me")
+async def get_me(call: Call) -> Me:
+    """Who the token says that you are."""
+    who = caller(call.request)
+    return Me(who.name, None if who.scope is ALL_SCOPES else who.scope, who.scope is ALL_SCOPES, who.roles)
+
+
+@table.add("GET", "/api/agents")
+async def list_agents(call: Call) -> Items[AgentInfo]:
+    """The agents that may be run."""
+    return Items([AgentInfo(a.name, a.description, a.model) for a in exposed_agents(call.ctx, call.config)])
+
+
+@table.add("POST", "/api/runs", {200: RunResult[Any], 202: Started})
+async def run_agent(call: Call, body: NewRun) -> Response:
+    """Run a turn.
+
+    With `wait`, disconnecting cancels it. Without, it goes on alone, and the session's stream shows it.
+    """
+    agents, agent = call.ctx.agents, exposed_agent(call.ctx, call.config, body.agent).name
+    await check_chosen_id(call.ctx, caller(call.request), body.session_id)
+    parts = (
+        body.input if isinstance(body.input, str) else [p if isinstance(p, str) else Image(p.url) for p in body.input]
+    )
+    arguments = {"scope": call.scope, **body.model_dump(include={"session_id", "request_id", "variables"})}
+    if body.wait:
+        return respond(await while_connected(call.request, agents.invoke(agent, parts, **arguments)))
+    run = await agents.start(agent, parts, **arguments)
+    return respond(Started(run.session_id, run.cursor), 202)
+
+
+@table.add("GET", "/api/sessions/{id}/stream", {200: "text/event-stream"})
+async def stream_turn(call: Call, id: str, query: Position) -> Response:
+    """Follow the latest turn, as server-sent events.
+
+    `log` is a logged event, whose id is its seq; `live` is one that is not stored; `end` is the last.
+    It begins after `Last-Event-ID`, or else at `cursor`, or else at the turn's start.
+    """
+    cursor, tip = query.cursor, await visible(call, id)
+    if last := call.request.headers.get("last-event-id"):
+        cursor = (validated(Position, {"cursor": last}).cursor or 0) + 1
+    run = await call.ctx.agents.attach(id, cursor=None if cursor is None else min(cursor, tip.seq), scope=call.scope)
+    return EventStream(call, run)
+
+
+@table.add("POST", "/api/sessions/{id}/resume", {200: RunResult[Any], 202: Started})
+async def resume_turn(call: Call, id: str, body: Resumption) -> Response:
+    """Continue the latest turn where it stopped."""
+    tip = await visible(call, id)
+    work = call.ctx.agents.resume(id, scope=call.scope)
+    if body.wait:
+        return respond(await while_connected(call.request, work))
+    await call.background.begin(work, id, call.scope, tip.seq)
+    return respond(Started(id, tip.seq), 202)
+
+
+@table.add("POST", "/api/sessions/{id}/cancel")
+async def cancel_turn(call: Call, id: str) -> Cancelled:
+    """End a turn that runs, waits or was cut off."""
+    await visible(call, id)
+    return Cancelled(await call.ctx.agents.cancel(id, scope=call.scope))

@@ -1,0 +1,118 @@
+"""Operations: each is declared once, and both its route and its part of the OpenAPI document come from that."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypeVar, get_type_hints
+from urllib.parse import unquote
+
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from par_host import AnyScope, Context, check_name
+from par_plugins.server.access import caller
+from par_plugins.server.background import Background
+from par_plugins.server.bodies import read_json, to_json, validated
+from par_plugins.server.config import Config
+
+T = TypeVar("T")
+Handler = Callable[..., Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+Seq = Annotated[int, Field(ge=0, lt=2**53)]
+Limit = Annotated[int, Field(ge=1, le=1000)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Query(BaseModel):
+    """A parameter with no value counts as left out, as a form sends it."""
+
+
+@dataclass(frozen=True)
+class Items(Generic[T]):
+    items: Sequence[T]
+
+
+@dataclass(frozen=True)
+class Paged(Generic[T]):
+    items: Sequence[T]
+    cursor: str | None
+
+
+@dataclass(frozen=True)
+class Cancelled:
+    cancelled: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    ctx: Context
+    config: Config
+    background: Background
+
+    @property
+    def scope(self) -> AnyScope:
+        return caller(self.request).scope
+
+
+@dataclass(frozen=True)
+class Operation:
+    """The handler takes the `Call`, the path's parameters by name, and a `body` or a `query` if it declares one."""
+
+    method: str
+    path: str
+    handler: Handler
+    responses: Mapping[int, Any]
+    """By status: a type, None for no content, or a media type."""
+    hints: Mapping[str, Any]
+
+
+class Table(list[Operation]):
+    def add(self, method: str, path: str, others: Mapping[int, Any] | None = None) -> Callable[[H], H]:
+        """The answer is a 200 of the handler's return type, unless `others` lists the answers."""
+
+        def declare(handler: H) -> H:
+            hints = get_type_hints(handler)
+            self.append(Operation(method, path, handler, others or {200: hints["return"]}, hints))
+            return handler
+
+        return declare
+
+
+def respond(value: object, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
+def as_routes(operations: Sequence[Operation], ctx: Context, config: Config, background: Background) -> list[Route]:
+    def route(path: str) -> Route:
+        by_method = {each.method: each for each in operations if each.path == path}
+
+        async def endpoint(request: Request) -> Response:
+            operation = by_method["GET" if request.method == "HEAD" else request.method]
+            arguments = await _arguments(operation, request, config)
+            answer = await operation.handler(Call(request, ctx, config, background), **arguments)
+            return answer if isinstance(answer, Response) else respond(answer)
+
+        return Route(path, endpoint, methods=list(by_method))
+
+    return [route(path) for path in dict.fromkeys(each.path for each in operations)]
+
+
+class _Position(BaseModel):
+    seq: Seq
+
+
+async def _arguments(operation: Operation, request: Request, config: Config) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for name, encoded in request.path_params.items():
+        text = check_name(name, unquote(encoded))
+        arguments[name] = validated(_Position, {name: text}).seq if name == "seq" else text
+    if model := operation.hints.get("query"):
+        arguments["query"] = validated(model, {name: text for name, text in request.query_params.items() if text})
+    if model := operation.hints.get("body"):
+        arguments["body"] = validated(model, await read_json(request, config))
+    return arguments

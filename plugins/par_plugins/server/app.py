@@ -1,0 +1,121 @@
+"""The ASGI application: what every request passes through on its way to a route."""
+
+import asyncio
+import logging
+from contextlib import AbstractAsyncContextManager
+from urllib.parse import quote, unquote
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.routing import Router
+from starlette.types import Message, Receive, Scope, Send
+
+from par_host import Context, ParError
+from par_plugins.server import api, inspector, openai
+from par_plugins.server.access import CALLER, Gate
+from par_plugins.server.background import Background
+from par_plugins.server.config import Config
+from par_plugins.server.errors import error_response
+
+logger = logging.getLogger("par_host.server")
+
+
+class Server:
+    def __init__(self, ctx: Context, config: Config) -> None:
+        self._config, self._gate, self._background = config, Gate(config), Background(ctx)
+        routes = [*api.routes(ctx, config, self._background), *openai.routes(ctx, config), *inspector.routes()]
+        self._router = Router(routes, redirect_slashes=False)
+
+    def listen(self, host: str | None = None, port: int | None = None) -> AbstractAsyncContextManager[str]:
+        from par_plugins.server.listening import listen
+
+        config = self._config
+        host, port = config.host if host is None else host, config.port if port is None else port
+        return listen(self, config, host, port, self._background)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._router(scope, receive, send)
+        headers, path, started = Headers(scope=scope), _own_path(scope), False
+        origin = headers.get("origin", "")
+        shared = origin.lower() in self._config.allowed_origins
+
+        async def reply(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started, sent = True, MutableHeaders(scope=message)
+                sent.setdefault("cache-control", "no-store")
+                sent.setdefault("x-content-type-options", "nosniff")
+                sent.add_vary_header("Origin")
+                if shared:
+                    sent.update({"access-control-allow-origin": origin, "access-control-expose-headers": "*"})
+            try:
+                async with asyncio.timeout(self._config.client_timeout):
+                    await send(message)
+            except OSError:  # which a timeout is too
+                raise ClientDisconnect from None
+
+        try:
+            self._gate.check((scope.get("client") or [""])[0], headers)
+            if shared and scope["method"] == "OPTIONS":
+                await _preflight(headers)(scope, receive, reply)
+            else:
+                await self._route(scope, path, headers, receive, reply)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            await error_response(path, _as_par_error(error))(scope, receive, reply)
+
+    async def _route(self, scope: Scope, path: str, headers: Headers, receive: Receive, send: Send) -> None:
+        if self._background.stopped:
+            raise ParError("The host has stopped.", code="host_stopping", remedy="Try again later.", retryable=True)
+        # With an "app" the router raises its 404 and 405. An outer application's handlers must not answer for us.
+        inner = {**scope, "app": self, "path_params": {}, "starlette.exception_handlers": ({}, {})}
+        if f"{path}/".startswith(("/api/", "/v1/")):
+            inner[CALLER] = self._gate.identify(headers)
+        if path.startswith("/api/"):
+            inner["path"] = scope["path"].removesuffix(path) + _still_encoded(scope, path)
+        await self._router(inner, receive, send)
+
+
+def _own_path(scope: Scope) -> str:
+    """Below the prefix."""
+    path: str = scope["path"]
+    prefix = scope.get("root_path", "")
+    return path[len(prefix) :] if f"{path}/".startswith(f"{prefix}/") else path
+
+
+def _still_encoded(scope: Scope, path: str) -> str:
+    """`path` as the client wrote it, since only there does a `/` within an id differ from one after it."""
+    tail = ""
+    for segment in reversed((scope.get("raw_path") or b"").decode("latin-1").partition("?")[0].split("/")[-16:]):
+        tail = f"/{segment}{tail}"
+        if unquote(tail) == path:
+            return tail
+    return quote(path)
+
+
+def _preflight(headers: Headers) -> Response:
+    allowed = {
+        "access-control-allow-methods": "GET, POST, DELETE",
+        "access-control-allow-headers": headers.get("access-control-request-headers", ""),
+        "access-control-max-age": "600",
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+def _as_par_error(error: Exception) -> ParError:
+    if isinstance(error, ParError):
+        return error
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        allow = (error.headers or {}).get("Allow", "")
+        cause = "This path does not take that method."
+        return ParError(cause, code="method_not_allowed", remedy=f"Use one of {allow}.", details={"allow": allow})
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        return ParError("There is no such path.", code="not_found", remedy="See openapi.json, and percent-encode ids.")
+    logger.error("A request failed.", exc_info=error)
+    return ParError("The server failed.", category="internal", remedy="Its log has the cause.")

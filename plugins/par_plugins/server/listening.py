@@ -1,0 +1,99 @@
+"""Serving on a socket of our own, with uvicorn."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from par_host import ParError
+from par_plugins.server.access import is_loopback, tokens_required
+from par_plugins.server.background import Background
+from par_plugins.server.config import Config
+
+_BACKLOG = 2048
+
+
+@asynccontextmanager
+async def listen(app: ASGIApp, config: Config, host: str, port: int, background: Background) -> AsyncIterator[str]:
+    settings = uvicorn.Config(
+        app,
+        http=_impatient(config.client_timeout),
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+    )
+    server = _Embedded(settings)
+    with _bind(host, port, config) as listener:
+        address, port = listener.getsockname()[:2]
+        background.closing.clear()
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        finally:
+            server.should_exit = True
+            background.closing.set()
+            try:
+                await asyncio.wait([serving], timeout=config.drain_timeout)
+            finally:
+                for connection in list(server.server_state.connections):  # to its request, the client has left
+                    connection.transport.abort()
+                server.force_exit = True
+                await asyncio.gather(serving, *server.server_state.tasks)
+                for each in server.servers:  # uvicorn may leave them open if it is stopped while it starts
+                    each.close()
+
+
+def _bind(host: str, port: int, config: Config) -> socket.socket:
+    if not config.tokens and not is_loopback(host):
+        raise ParError(
+            f"Without tokens the server listens only on loopback, and {host!r} is not that.",
+            code="tokens_required",
+            remedy=tokens_required("").remedy,
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        made = socket.create_server((host.strip("[]"), port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError, TypeError) as error:
+        cause = f"The server cannot listen on {host!r}, port {port} ({error})."
+        raise ParError(cause, code="listen_failed", remedy="Choose another --port or --host.") from None
+    # asyncio switches Nagle's algorithm off only for a socket that names its protocol.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, made.detach())
+
+
+class _Embedded(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the program's own."""
+        yield
+
+
+def _impatient(seconds: float) -> type[asyncio.Protocol]:
+    class Impatient(H11Protocol):
+        """Drops a client that finishes no request's head, or reads nothing. uvicorn would keep either for ever."""
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._watch(None)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._timer.cancel()
+            super().connection_lost(exc)
+
+        def _watch(self, before: object) -> None:
+            idle, unsent = self.cycle is None or self.cycle.response_complete, self.transport.get_write_buffer_size()
+            if (now := (self.cycle, idle, unsent)) == before and (idle or unsent):
+                self.transport.abort()
+            else:
+                self._timer: asyncio.TimerHandle = self.loop.call_later(seconds, self._watch, now)
+
+    return Impatient
