@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from par_host import Host, Message, ModelRequest, ParError, RunContext
+from support.bare import DEFAULTS
 
 
 def user(*content):
@@ -35,10 +36,7 @@ class Caller:
 async def calling(providers=None, *, retry=None, plugins=None, instances=None):
     """Retry is off unless its table is given. The first provider is the one called."""
     composition = {
-        "services": {
-            name: {"enabled": False}
-            for name in ("sessions", "approvals", "tools", "agents", "workflows", "session_storage", "session_query")
-        },
+        "services": {name: {"enabled": False} for name in DEFAULTS["services"].keys() - {"events", "providers"}},
         "providers": providers or {},
         "plugins": {"retry": {"enabled": False} if retry is None else retry, **(plugins or {})},
     }
