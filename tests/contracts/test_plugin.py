@@ -19,7 +19,9 @@ from support.model_server import ModelServer, completion
 BUILT_IN = sorted(
     (found.group.removeprefix("par_host."), found.name)
     for found in installed_plugins()
-    if found.distribution == "par-host" and found.group != "par_host.commands" and found.name != "postgres"
+    if found.distribution == "par-host"
+    and found.group not in ("par_host.commands", "par_host.loaders")
+    and found.name != "postgres"
 )
 REQUIRED = {"replay": {"session": "s"}, "approval_webhook": {"url": "http://127.0.0.1:9/never-called", "secret": "s"}}
 IN_MEMORY = {"services": {"session_storage": {"use": "memory"}}}
