@@ -73,11 +73,12 @@ class Rig:
 
 @pytest.fixture
 async def rig(request):
-    server = {"tokens": {"app": {"token": "secret"}}, "agents": ["clerk"], **getattr(request, "param", {})}
+    server = {"tokens": {"app": {"token": "secret"}}, "agents": ["clerk", "writer"], **getattr(request, "param", {})}
     tree = {
         "plugins": {"server": server, "pii_mask": {}, "retry": {"enabled": False}},
         "agents": {
             "clerk": {"model": "mock/m", "instructions": "Be brief.", "tools": ["*"]},
+            "writer": {"model": "mock/m", "max_continuations": 1},
             "hidden": {"model": "mock/m"},
         },
     }
@@ -94,7 +95,7 @@ both_ways = pytest.mark.parametrize("stream", [False, True])
 
 
 async def test_agents_are_the_models(rig):
-    assert [model.id async for model in rig.client.models.list()] == ["clerk"]
+    assert [model.id async for model in rig.client.models.list()] == ["clerk", "writer"]
     assert (await rig.client.models.retrieve("clerk")).id == "clerk"
     with pytest.raises(openai.NotFoundError, match="Did you mean") as caught:
         await rig.client.models.retrieve("clerc")
@@ -114,6 +115,12 @@ async def test_a_stream_has_role_deltas_finish_and_usage(rig):
     async with rig.client.chat.completions.with_streaming_response.create(**ask, stream=True) as response:
         text = await response.text()
     assert text.endswith("data: [DONE]\n\n") and "usage" not in text
+
+
+async def test_an_answer_that_goes_on_after_a_cut_streams_as_one(rig):
+    rig.model.script(ModelResponse(Message("assistant", ("Hal",)), "length"), "ves.")
+    stream = await rig.client.chat.completions.create(model="writer", messages=[user("a")], stream=True)
+    assert "".join([chunk.choices[0].delta.content or "" async for chunk in stream]) == "Halves."
 
 
 async def test_history_keeps_its_roles_and_is_masked_before_it_is_logged(rig):

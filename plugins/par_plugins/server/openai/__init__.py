@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from par_host import Agent, Context, ParError
+from par_host import Agent, Context
 from par_plugins.server import access, bodies
 from par_plugins.server.config import Config
 from par_plugins.server.openai.answering import answer

@@ -49,7 +49,8 @@ class Completion(Response):
             turn.add_done_callback(lambda _: outbox.news.set())
             await self._news(outbox)
             if outbox.pieces or not turn.done() or not turn.exception():
-                return await self._stream(turn, outbox, send)
+                await self._stream(turn, outbox, send)
+                return
         await asyncio.wait([turn])
         if isinstance(answer := _outcome(turn), ParError):
             response = errors.error_response("/v1/chat/completions", answer)
@@ -80,7 +81,8 @@ class Completion(Response):
             if not turn.done():
                 await self._news(outbox)
         if isinstance(answer := _outcome(turn), ParError):
-            return await write(_event(errors.described_for_openai(answer)), more=False)
+            await write(_event(errors.described_for_openai(answer)), more=False)
+            return
         rest = self._delta(_text(answer)) if answer.text else ""
         rest += self._delta({}, answer.finish, **_approvals(answer))
         if self._include_usage:

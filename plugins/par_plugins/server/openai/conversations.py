@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from par_host import AnyScope, Context, Image, LogicalSession, ParError, ToolReq
 from par_plugins.server.openai.request import Said
 
 REMEMBERED = 10_000
+RETRY_WINDOW = 900
+"""Seconds, above the SDKs' default timeout. An older request of the same words is not the one being retried."""
 FIRST, LAST = -10_000_000, 10_000_000
 """Hook priorities on either side of every mask."""
 SOURCE = "client"
@@ -51,8 +54,8 @@ class Conversations:
         self._ctx = ctx
         self._ends: dict[bytes, tuple[str, int | None]] = {}
         """By history, the session that ends with it and its length then."""
-        self._tries: dict[bytes, tuple[str, str]] = {}
-        """By request, the session and request id of its latest first try."""
+        self._tries: dict[bytes, tuple[float, str, str]] = {}
+        """By request, the time, session and request id of its latest try."""
         _add_hooks(ctx)
 
     async def place(self, exchange: Exchange, session_id: str | None, key: str | None, *, is_retry: bool) -> None:
@@ -62,10 +65,12 @@ class Conversations:
             exchange.session_id, exchange.request_id = session_id or f"s_{digest[:24]}", key
             return
         request = exchange.fingerprint(exchange.said, exchange.output_schema, session_id)
-        ids = self._tries.get(request) if is_retry else None
-        ids = ids or (session_id or await self._continued(exchange) or new_id("s"), new_id("req"))
-        exchange.session_id, exchange.request_id = ids
-        _remember(self._tries, request, ids)
+        if is_retry and (tried := self._tries.get(request)) and time.monotonic() - tried[0] < RETRY_WINDOW:
+            _, exchange.session_id, exchange.request_id = tried
+        else:
+            exchange.session_id = session_id or await self._continued(exchange) or new_id("s")
+            exchange.request_id = new_id("req")
+        _remember(self._tries, request, (time.monotonic(), exchange.session_id, exchange.request_id))
 
     def note_reply(self, exchange: Exchange, text: str, *, waiting: bool) -> None:
         """A session that waits may be resumed by someone else, and is still this conversation."""
