@@ -10,6 +10,7 @@ import sys
 import threading
 import zipfile
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distribution
@@ -17,6 +18,8 @@ from pathlib import Path
 
 import pytest
 
+from par_host import ParError, installed_plugins
+from par_plugins.commands.plugin import probe
 from par_plugins.commands.plugin.this_host import pins
 from support.cli import PAR
 from support.packaging import Venv, built_wheel, call
@@ -187,3 +190,10 @@ def test_a_broken_package_fails(path, old, new, code, named, env):
     found, said = failure(env)
     assert found == code
     assert named in said
+
+
+def test_a_loader_is_an_entry_point_that_loads():
+    loader = next(point for point in installed_plugins() if point.group == "par_host.loaders")
+    assert probe._load(loader) is None
+    with pytest.raises(ParError, match="not a loader"):
+        probe._load(replace(loader, target="math:pi"))

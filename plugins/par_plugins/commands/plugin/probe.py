@@ -13,8 +13,8 @@ import importlib_metadata
 
 from par_host import PLUGIN_API, InstalledPlugin, ParError, Plugin, installed_plugins
 
-_GROUP = re.compile(r"par_host\.(plugins|providers|commands|services\.\w+)")
-_GROUPS = "par_host.plugins, par_host.providers, par_host.services.<service> or par_host.commands"
+_GROUP = re.compile(r"par_host\.(plugins|providers|commands|loaders|services\.\w+)")
+_GROUPS = "par_host.plugins, par_host.providers, par_host.services.<service>, par_host.loaders or par_host.commands"
 
 
 def load(name: str) -> dict[str, Any]:
@@ -44,13 +44,16 @@ def _entry_points(name: str) -> list[InstalledPlugin]:
 def _load(point: InstalledPlugin) -> None:
     if not _GROUP.fullmatch(point.group):
         raise ParError(f"No host reads the group {point.group}.", remedy=f"Use {_GROUPS}.")
-    for other in installed_plugins():
+    for other in installed_plugins() if point.group != "par_host.loaders" else ():  # config chooses among loaders
         if (other.group, other.name) == (point.group, point.name) and other.distribution != point.distribution:
             raise ParError(f"Its name is taken by the {other}.", remedy="Rename it.")
     found = pkgutil.resolve_name(point.target)
     if point.group == "par_host.commands":
         if ":" in point.target or not all(callable(getattr(found, name, None)) for name in ("configure", "run")):
             raise ParError("It is not a command.", remedy="Name a module that defines `configure` and `run`.")
+    elif point.group == "par_host.loaders":
+        if not callable(found):
+            raise ParError("It is not a loader.", remedy="Name a function that takes a path.")
     elif not isinstance(found, Plugin):
         raise ParError("It is not a plugin.", remedy="Name a function that is decorated with @plugin.")
     elif found.api > PLUGIN_API:
