@@ -1,0 +1,66 @@
+// Routes: #/sessions/ID?seq=N, #/new, #/approvals and #/workflows/ID.
+
+import { list } from "./api.js";
+import { approvalsView } from "./approvals.js";
+import { newChatView } from "./chat.js";
+import { fill, h } from "./dom.js";
+import { runList, sessionList } from "./lists.js";
+import { empty, problem } from "./parts.js";
+import { poll } from "./poll.js";
+import { sessionView } from "./session.js";
+import { workflowView } from "./workflow.js";
+
+const [aside, main, pending, offline] = ["aside", "main", "#pending", "#offline"].map((s) => document.querySelector(s));
+let view, sidebar;
+
+function choose(section, id, query, signal) {
+  if (section === "new") return newChatView();
+  if (section === "approvals") return approvalsView(signal);
+  if (section === "workflows") return id ? workflowView(id, signal) : empty("Choose a run", "Its steps appear here as they happen.");
+  if (section !== "sessions") return empty("No such page", h("a", { href: "#/" }, "Go to the sessions"));
+  if (id) return sessionView(id, query.has("seq") ? Number(query.get("seq")) : null, signal);
+  return empty("Choose a session", "Press ", h("kbd", "/"), " to search, or ", h("a", { href: "#/new" }, "start a chat"), ".");
+}
+
+async function route(event) {
+  const [place, search] = location.hash.slice(2).split("?");
+  const [section, id = ""] = (place || "sessions").split("/");
+  const draw = section === "workflows" ? runList : sessionList;
+  if (sidebar?.draw !== draw) {
+    sidebar?.abort();
+    sidebar = Object.assign(new AbortController(), { draw });
+    fill(aside, draw(sidebar.signal));
+  }
+  document.body.classList.toggle("listing", !id && ["sessions", "workflows"].includes(section));
+  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.dataset.section === section ? "page" : null;
+  for (const row of aside.querySelectorAll("a")) row.ariaCurrent = row.hash.split("?")[0] === `#/${place}` ? "page" : null;
+
+  view?.abort();
+  const { signal } = (view = new AbortController());
+  fill(main, h("p.loading", "Loading…"));
+  let content;
+  try {
+    content = await choose(section, decodeURIComponent(id), new URLSearchParams(search), signal);
+  } catch (error) {
+    content = h("div.column", problem(error), h("p", h("button", { onclick: route }, "Try again")));
+  }
+  if (signal.aborted) return;
+  fill(main, content);
+  if (event) (main.querySelector("[autofocus]") ?? main).focus();
+}
+
+addEventListener("hashchange", route);
+addEventListener("keydown", (event) => {
+  const search = aside.querySelector("input");
+  if (event.key !== "/" || event.target.closest("input, textarea, select, dialog") || !search) return;
+  event.preventDefault();
+  search.focus();
+});
+document.querySelector("#skip").addEventListener("click", () => main.focus());
+route();
+poll(
+  new AbortController().signal,
+  4000,
+  async () => fill(pending, String((await list("approvals", { pending: true })).length || "")),
+  (error) => fill(offline, error?.code === "unreachable" && "Offline"),
+);
