@@ -15,6 +15,7 @@ from par_plugins.support.terminal import note
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--port", metavar="N", type=int, help="default: 8000; 0 takes any free one")
     parser.add_argument("--host", metavar="H", help="default: 127.0.0.1; other than loopback, it needs tokens")
+    parser.add_argument("--json", action="store_true", help="print the URL as one JSON value")
 
 
 async def run(invocation: Invocation) -> None:
