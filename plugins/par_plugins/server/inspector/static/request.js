@@ -18,6 +18,7 @@ function describe(request) {
     schema && h("section", h("h3", "Output schema"), code(json(schema))),
     h("section", h("h3", count(messages.length, "message")), h("ol.sent", messages.map(message))),
     fold("As JSON", code(json(request))),
+    h("p.muted", "Rebuilt from the log, as it was before middleware such as masking changed it."),
   ];
 }
 
