@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from par_host import (
+    Agent,
     AttemptReset,
     Host,
     Image,
@@ -102,6 +103,17 @@ async def test_agents_are_the_models(rig):
     assert caught.value.code == "unknown_agent"
     with pytest.raises(openai.NotFoundError):
         await rig.client.chat.completions.create(model="hidden", messages=[user("a")])
+
+
+@both_ways
+@pytest.mark.parametrize("rig", [{"agents": ["deaf"]}], indirect=True)
+async def test_an_agent_that_would_lose_the_history_is_refused(rig, stream):
+    rig.host.agents.register(Agent(name="deaf", model="mock/m", options={"server": False}))
+    rig.model.script("Who?")
+    messages = [user("I am Ana."), assistant("Hello."), user("Who am I?")]
+    with pytest.raises(openai.BadRequestError, match="Remove `server = false`"):
+        await rig.client.chat.completions.create(model="deaf", messages=messages, stream=stream)
+    assert not rig.model.requests
 
 
 async def test_a_stream_has_role_deltas_finish_and_usage(rig):
