@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,11 +19,15 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 BIN = VENV / "bin"
 STAMP = VENV / "par-setup.json"
-"""What is installed. While pip runs it has no digest, so an interrupted set-up shows."""
+"""What is installed. While an installer runs it has no digest, so an interrupted set-up shows."""
 CACHE = Path("/var/cache" if os.geteuid() == 0 else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 PROGRAMS = CACHE / "par-host" / "programs"
 """A conda prefix for each server that tests start. Root's are outside its home, since a server may run as nobody."""
 NPM_PACKAGES = PROGRAMS / "npm-packages"
+READABLE = ["sh", "-c", 'umask 022 && exec "$@"', "sh"]
+"""Put before a command, it lets every user read what that makes."""
+GROUPS = {"dev", "real"}
+"""The dependency groups of pyproject.toml, which are asked for like extras."""
 
 
 def say(text):
@@ -56,18 +61,40 @@ def install(*extras):
         if not _is_supported(BIN / "python"):
             fail(f"{VENV} is not Python 3.11 or newer. Delete it, and run this again.")
         _write_stamp(None, stamp["extras"] if stamp else [])
-        target = f".[{','.join(wanted)}]" if wanted else "."
-        say(f"Installing {target} into {VENV}.")
+        say(f"Installing {' '.join(_requirements(wanted)[1:])} into {VENV}.")
         if not (BIN / "pip").exists():
             _run([BIN / "python", "-m", "ensurepip", "--default-pip"], lock)
         pip = [BIN / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        status = _run([*pip, "--constraint", "constraints.txt", "--editable", target], lock)
+        pins = ["--constraint", "constraints.txt"]
+        if GROUPS.isdisjoint(wanted):
+            status = _run([*pip, *pins, *_requirements(wanted)], lock)
+        else:  # Python 3.11's pip knows no groups, and takes far longer over so many packages
+            status = _run([*pip, *pins, "uv"], lock) or _run(_uv_install(VENV, *pins, *_requirements(wanted)), lock)
         if status == 0:
             _write_stamp(_digest(), wanted)
             return
-        if status > 0:  # pip gave up by itself, so what worked before still does
+        if status > 0:  # it gave up by itself, so what worked before still does
             _write_stamp(stamp["digest"] if stamp else "incomplete", stamp["extras"] if stamp else [])
-        fail("pip failed, for the reason above. Run this again to retry.")
+        fail("The install failed, for the reason above. Run this again to retry.")
+
+
+def install_elsewhere(venv, extras, python=None, lowest=False):
+    """A new venv beside .venv: on another Python, or with every dependency at exactly its lower bound."""
+    say(f"Installing {' '.join(_requirements(extras)[1:])} into {venv}.")
+    with _lock() as lock:
+        create = [BIN / "uv", "venv", "--quiet", "--clear", "--no-project", "--no-python-downloads", venv]
+        if _run([*create, "--python", python or BIN / "python"], lock):
+            fail("uv could not create it, for the reason above.")
+        pins = venv / "constraints.txt"
+        pins.write_text("\n".join(lower_bounds()) if lowest else (ROOT / "constraints.txt").read_text())
+        if _run(_uv_install(venv, "--constraint", pins.as_uri(), *_requirements(extras)), lock):
+            fail("The install failed, for the reason above.")
+
+
+def lower_bounds():
+    """Each as name==version. A resolver's "lowest" would silently pass over a bound that cannot be installed."""
+    declared = (ROOT / "pyproject.toml").read_text().partition("\n[project]")[2].partition("[dependency-groups]")[0]
+    return sorted({f"{name}=={bound}" for name, bound in re.findall(r'"([\w.-]+)(?:\[.*?])?>=([\w.]+)', declared)})
 
 
 def has_local_model():
@@ -76,21 +103,12 @@ def has_local_model():
 
 def install_local_model():
     install("local")
+    install_openmp()
+
+
+def install_openmp():
     if not _has_openmp():
         install_system_packages("libgomp1")
-
-
-def install_embedding_model():
-    """Embedding one text downloads the model, unless the hub's cache has it."""
-    install("onnx")
-    script = """
-import asyncio, pathlib
-from par_providers.models.onnx import Config, OnnxModels
-asyncio.run(OnnxModels(pathlib.Path(), Config()).embed("all-MiniLM-L6-v2", ["a"]))
-"""
-    with _lock() as lock:
-        if _run([BIN / "python", "-c", script], lock):
-            fail("The embedding model could not be fetched, for the reason above. Run this again to retry.")
 
 
 def find_program(program):
@@ -106,7 +124,7 @@ def install_program(program, *packages):
     """Make sure that `find_program` finds it: from these conda-forge packages, or without micromamba the system's."""
     prefix = PROGRAMS / program
     complete, wanted = prefix / "complete", " ".join(packages)
-    with _lock() as lock:
+    with _lock_programs() as lock:
         if complete.exists() and complete.read_text() == wanted:
             return
         if not shutil.which("micromamba"):
@@ -115,15 +133,10 @@ def install_program(program, *packages):
             fail(f"This needs {program}. Install micromamba and run this again, or install {wanted} yourself.")
         say(f"Installing {wanted} into {prefix}.")
         shutil.rmtree(prefix, ignore_errors=True)
-        umask = os.umask(0o022)
-        try:
-            PROGRAMS.mkdir(parents=True, exist_ok=True)
-            create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix]
-            if _run([*create, "--override-channels", "--channel", "conda-forge", *packages], lock):
-                fail("micromamba failed, for the reason above. Run this again to retry.")
-            complete.write_text(wanted)
-        finally:
-            os.umask(umask)
+        create = [*READABLE, "micromamba", "create", "--yes", "--quiet", "--prefix", prefix]
+        if _run([*create, "--override-channels", "--channel", "conda-forge", *packages], lock):
+            fail("micromamba failed, for the reason above. Run this again to retry.")
+        complete.write_text(wanted)
 
 
 def find_npm_program(program):
@@ -136,7 +149,7 @@ def install_npm_packages(*packages):
     """Make sure that `find_npm_program` finds their programs. One call names them all, each as name@version."""
     install_program("node", "nodejs=22")
     complete, wanted = NPM_PACKAGES / "complete", " ".join(packages)
-    with _lock() as lock:
+    with _lock_programs() as lock:
         if complete.exists() and complete.read_text() == wanted:
             return
         path = f"{find_program('node').parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
@@ -155,10 +168,19 @@ def install_system_packages(*packages):
         fail(f"This needs the system's {', '.join(packages)}. On Debian or Ubuntu: apt install {' '.join(packages)}")
     say(f"Installing {', '.join(packages)} with apt.")
     apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-    with _lock() as lock:
+    with _lock("/etc/apt") as lock:
         _run([*apt, "update"], lock)
         if _run([*apt, "install", "--no-install-recommends", *packages], lock):
             fail("apt failed, for the reason above.")
+
+
+def _requirements(names):
+    extras = ",".join(name for name in names if name not in GROUPS)
+    return ["--editable", f".[{extras}]" if extras else ".", *(f"--group={name}" for name in names if name in GROUPS)]
+
+
+def _uv_install(venv, *arguments):
+    return [BIN / "uv", "pip", "install", "--quiet", "--python", venv / "bin" / "python", *arguments]
 
 
 def _has_openmp():
@@ -198,9 +220,15 @@ def _run(command, lock):
     return subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=[lock]).returncode
 
 
+def _lock_programs():
+    subprocess.run([*READABLE, "mkdir", "-p", PROGRAMS], check=True)
+    return _lock(PROGRAMS)
+
+
 @contextlib.contextmanager
-def _lock():
-    descriptor = os.open(__file__, os.O_RDONLY)
+def _lock(path=__file__):
+    """The venv, the programs and apt have a lock each, so that they can be set up at once."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
