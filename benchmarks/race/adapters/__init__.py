@@ -1,0 +1,32 @@
+"""What all adapters share.
+
+An adapter is a module here with `async setup(base_url, db_path) -> Contender`.
+It runs in the environment that `CONTENDERS` in contenders.py gives it.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+MODEL = "gpt-4o-mini"
+API_KEY = "unused"
+INSTRUCTIONS = "You add numbers."
+
+# The stress worker puts a side effect here; the race leaves it empty.
+TOOL_HOOKS: list[Callable[[], Awaitable[None]]] = []
+
+
+class Contender(Protocol):
+    async def turn(self, session_id: str, text: str) -> str:
+        """Run one turn on the session's full history and return the answer."""
+
+    async def stream_turn(self, session_id: str, text: str) -> int:
+        """The same, streamed; return the number of non-empty text deltas."""
+
+    async def close(self) -> None: ...
+
+
+async def add(a: int, b: int) -> int:
+    """Add two integers."""
+    for hook in TOOL_HOOKS:
+        await hook()
+    return a + b
