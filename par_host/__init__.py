@@ -87,7 +87,19 @@ from par_host.services.runs import (
     Work,
     new_id,
 )
+from par_host.services.scopes import ALL_SCOPES, DEFAULT_SCOPE, AnyScope, check_name
 from par_host.services.server import ServerService
+from par_host.services.session_log import (
+    LOG_VERSION,
+    LogicalSession,
+    Replace,
+    SessionEvent,
+    SessionHeader,
+    Surface,
+    SurfaceIntent,
+    TurnState,
+    now_ms,
+)
 from par_host.services.session_query import (
     Lineage,
     ListSessions,
@@ -114,38 +126,17 @@ from par_host.services.session_storage import (
     check_counts,
     lease_lost,
 )
-from par_host.services.sessions import (
-    ALL_SCOPES,
-    DEFAULT_SCOPE,
-    LOG_VERSION,
-    AnyScope,
-    Damage,
-    Imported,
-    LogicalSession,
-    Projection,
-    ProjectionPort,
-    Replace,
-    SessionEvent,
-    SessionHeader,
-    SessionService,
-    SessionTip,
-    Surface,
-    SurfaceIntent,
-    TurnState,
-    check_name,
-    now_ms,
-)
+from par_host.services.sessions import Damage, Imported, Projection, ProjectionPort, SessionService, SessionTip
 from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
 from par_host.services.tasks import TASK_TRANSITIONS, Task, TaskChanged, TaskRecord, TaskService, TaskState
 from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
+from par_host.services.workflow_definition import Workflow, WorkflowStep
 from par_host.services.workflows import (
     StepState,
-    Workflow,
     WorkflowEnded,
     WorkflowRun,
     WorkflowService,
     WorkflowStarted,
-    WorkflowStep,
     WorkflowStepEnded,
     WorkflowStepStarted,
 )

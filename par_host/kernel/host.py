@@ -15,7 +15,7 @@ from par_host.kernel.lifecycle import Lifecycle
 from par_host.kernel.mounts import Mount
 from par_host.kernel.order import start_order
 from par_host.services import RESTRICTED
-from par_host.services.sessions import check_name
+from par_host.services.scopes import check_name
 
 Settings = Mapping[str, Any] | None
 

@@ -12,7 +12,8 @@ from par_host.services.approvals import Approval
 from par_host.services.definition import Definition
 from par_host.services.messages import Image, Input, Usage
 from par_host.services.runs import RunContext, RunEvent
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, LogicalSession, SessionEvent
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
+from par_host.services.session_log import LogicalSession, SessionEvent
 from par_host.services.tools import ToolSpec
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from par_host.errors import ParError
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, check_name
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope, check_name
 
 if TYPE_CHECKING:
     from par_host.services.tools import ToolRequest

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from par_host.services.memory import SearchMode
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from par_host.services.messages import Usage
 from par_host.services.runs import RunContext, new_id
-from par_host.services.sessions import now_ms
+from par_host.services.session_log import now_ms
 
 
 class Event(BaseModel):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final, Literal, Protocol, TypeAlias, TypedDict, Unpack
 
 from par_host.services.events import Event
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 
 DEFAULT_COLLECTION: Final = "facts"
 SearchMode: TypeAlias = Literal["auto", "keyword", "vector", "hybrid"]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from par_host.services.sessions import DEFAULT_SCOPE, LogicalSession, SessionHeader
+from par_host.services.scopes import DEFAULT_SCOPE
+from par_host.services.session_log import LogicalSession, SessionHeader
 
 
 def new_id(prefix: str) -> str:

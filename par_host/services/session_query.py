@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar, overload
 
 from par_host.services.messages import Usage
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope, SessionEvent
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
+from par_host.services.session_log import SessionEvent
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from par_host.errors import ParError
-from par_host.services.sessions import ALL_SCOPES, AnyScope, SessionHeader
+from par_host.services.scopes import ALL_SCOPES, AnyScope
+from par_host.services.session_log import SessionHeader
 
 UNKNOWN_SCOPE = "(unknown)"
 """The scope under which a listing shows a session whose header is too damaged to tell."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, Protocol
 
 from par_host.services.events import Event
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from par_host.services.definition import Definition
 from par_host.services.events import Event
-from par_host.services.sessions import DEFAULT_SCOPE, AnyScope
+from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 
 TaskState: TypeAlias = Literal[
     "pending", "scheduled", "running", "waiting_input", "suspended", "completed", "failed", "cancelled"
