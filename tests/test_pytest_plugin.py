@@ -120,17 +120,21 @@ async def test_{number}(par_host, par_model):
 # Beneath the guard lie a fake transport and a fake connect, so nothing is sent even if it fails.
 GUARDED = """
 import contextlib, socket
-import httpx, pytest
+import httpcore, httpx, pytest
 from par_host import Host, ParError
 
 sent = []
 REMOTE = "https://models.invalid/v1"
 
 async def transport(self, request):
-    sent.append(request.url.host)
-    return httpx.Response(200, json={"choices": [{"message": {"content": "real"}, "finish_reason": "stop"}]})
+    sent.append(request.url.host.decode())
 
-httpx.AsyncHTTPTransport.handle_async_request = transport
+    async def body():
+        yield b'{"choices": [{"message": {"content": "real"}, "finish_reason": "stop"}]}'
+
+    return httpcore.Response(200, content=body())
+
+httpcore.AsyncConnectionPool.handle_async_request = httpcore.AsyncHTTPConnection.handle_async_request = transport
 socket.socket.connect = lambda self, address: sent.append(address[0])
 
 class OtherLibrary:

@@ -7,7 +7,7 @@ from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
-import httpx
+import httpcore
 import pytest
 
 from par_host import Hooks, ModelRequest, ParError
@@ -42,8 +42,9 @@ def refuse_paid_calls(patches: pytest.MonkeyPatch, refused: list[str]) -> None:
 
     patches.setattr(Hooks, "wrap", wrap_marking)
     # A request shows its true destination behind a proxy, and on a connection that is open already.
-    guard(httpx.AsyncHTTPTransport, "handle_async_request", lambda request: request.url.host)
-    guard(httpx.HTTPTransport, "handle_request", lambda request: request.url.host)
+    for sender in httpcore.AsyncConnectionPool, httpcore.AsyncHTTPConnection:  # httpx sends through these too
+        guard(sender, "handle_async_request", lambda request: request.url.host.decode())
+    guard(httpcore.ConnectionPool, "handle_request", lambda request: request.url.host.decode())
     # For providers on any other library. An address that is no tuple is a Unix socket's.
     guard(socket.socket, "connect", lambda address: address[0] if isinstance(address, tuple) else "localhost")
 

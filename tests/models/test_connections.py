@@ -115,8 +115,9 @@ def certified(name):
     return tls
 
 
-async def test_https_goes_through_a_connect_proxy(monkeypatch):
-    heads, tunnels = [], []
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_https_goes_through_a_connect_proxy(monkeypatch, scheme):
+    heads, tunnels, tls = [], [], certified("DNS:models.invalid,IP:127.0.0.1")
 
     async def pipe(reader, writer):
         with closing(writer), suppress(OSError):
@@ -131,10 +132,10 @@ async def test_https_goes_through_a_connect_proxy(monkeypatch):
         await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
 
     async with (
-        ModelServer(default=completion("ok"), tls=certified("DNS:models.invalid")) as server,
-        await asyncio.start_server(tunnel, "127.0.0.1", 0) as proxy,
+        ModelServer(default=completion("ok"), tls=tls) as server,
+        await asyncio.start_server(tunnel, "127.0.0.1", 0, ssl=tls if scheme == "https" else None) as proxy,
     ):
-        monkeypatch.setenv("https_proxy", f"http://ana:pw@127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        monkeypatch.setenv("https_proxy", f"{scheme}://ana:pw@127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
         monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
         async with calling_openai(server, base_url="https://models.invalid/v1", api_key="the-key") as ask:
             assert [(await ask()).message.text for _ in range(2)] == ["ok", "ok"]
@@ -153,6 +154,22 @@ async def test_tls_is_verified(monkeypatch):
         async with calling_openai(server) as ask:
             assert [(await ask()).message.text for _ in range(2)] == ["ok", "ok"]
         assert server.connections == 1
+
+
+async def test_a_certificate_for_another_name_is_refused(monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+    async with ModelServer(tls=certified("DNS:other.invalid")) as server, calling_openai(server) as ask:
+        assert (await ask.failure()).code == "tls_failed"
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_megabytes_pass_both_ways(monkeypatch, secure):
+    text = "".join(map(str, range(500_000)))
+    monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+    tls = certified("IP:127.0.0.1") if secure else None
+    async with ModelServer(default=completion(text), tls=tls) as server, calling_openai(server) as ask:
+        assert [(await ask(instructions=text)).message.text == text for _ in range(2)] == [True, True]
+        assert text in str(server.requests[1].body) and server.connections == 1
 
 
 async def test_plain_http_loads_no_certificates(server, monkeypatch):

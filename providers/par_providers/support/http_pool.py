@@ -1,20 +1,24 @@
-"""POSTs to one URL, over a free-list of one-connection transports.
+"""POSTs to one URL, over a free-list of connections of httpcore, the engine of httpx.
 
-httpx's own pool looks at every connection for every request, which swamps the CPU at a few hundred of them.
+Its own pool looks at every connection for every request, which swamps the CPU at a few hundred of them.
 """
 
 import asyncio
+import errno
 import zlib
 from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from par_host import ParError
 
 if TYPE_CHECKING:
-    import httpx
+    import httpcore
+
+    _Connection: TypeAlias = httpcore.AsyncHTTPConnection | httpcore.AsyncConnectionPool
 
 MAX_RESPONSE_BYTES = 128 << 20
 """After decompression. A stream of 128,000 tokens is about a third of it."""
@@ -43,9 +47,9 @@ class HttpPool:
         self, url: str, headers: Mapping[str, str], *, connect_timeout: float, timeout: float, max_connections: int
     ) -> None:
         self._url, self._headers = url, headers
-        self._timeouts = {"connect": connect_timeout, "read": timeout, "write": timeout}
+        self._timeouts = {"connect": connect_timeout, "read": timeout}
         self._slots = asyncio.Semaphore(max_connections)
-        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._idle: list[_Connection] = []
         self._route: _Route | None = None
         self._closed = False
 
@@ -53,8 +57,10 @@ class HttpPool:
         async with self._slots:
             try:
                 route = self._route = self._route or _Route(self._url, self._headers)
+                while self._idle and route.has_expired(self._idle[-1]):
+                    await self._idle.pop().aclose()
                 if not (self._idle and await self._exchange(route, self._idle.pop(), body, reader, reused=True)):
-                    await self._exchange(route, route.transport(), body, reader, reused=False)
+                    await self._exchange(route, route.connection(), body, reader, reused=False)
             except Exception as error:
                 raise self._explained(error) from None
 
@@ -65,60 +71,59 @@ class HttpPool:
             await self._idle.pop().aclose()
 
     async def _exchange(
-        self, route: "_Route", transport: "httpx.AsyncHTTPTransport", body: bytes, reader: Reader, *, reused: bool
+        self, route: "_Route", connection: "_Connection", body: bytes, reader: Reader, *, reused: bool
     ) -> bool:
         """False if the connection turned out to have died while it was idle."""
-        sockets: list[Any] = []
         chunks, reusable = None, False
         try:
             try:
-                response = await transport.handle_async_request(route.request(body, self._timeouts, sockets))
+                response = await connection.handle_async_request(route.request(body, self._timeouts))
             except route.dropped:
                 if reused:
                     return False
                 raise
-            headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers.raw}
+            headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
             stream: Any = response.stream
             chunks = aiter(stream)
-            reader.start(response.status_code, headers)
-            reusable = await _read(chunks, reader.feed, headers.get("content-encoding", "").lower())
-            if reusable:
+            reader.start(response.status, headers)
+            if await _read(chunks, reader.feed, headers.get("content-encoding", "").lower()):
                 await stream.aclose()
+                reusable = True
             return True
-        except BaseException:
-            reusable = False
-            raise
         finally:
             if reusable and not self._closed:
-                self._idle.append(transport)
+                self._idle.append(connection)
             else:
-                await _discard(transport, sockets, chunks)
+                await _discard(connection, chunks)
 
     def _explained(self, error: Exception) -> Exception:
         import ssl
 
+        import httpcore
         import httpx
 
         url = public_url(self._url)
-        if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
+        if isinstance(error, httpcore.ReadTimeout):
             return self.stalled()
         if isinstance(error, zlib.error):
             return _failure(f"The answer from {url} cannot be decompressed.", "invalid_response", "Try again.")
-        if not isinstance(error, httpx.TransportError | httpx.InvalidURL | ssl.SSLError):
+        network = httpcore.NetworkError | httpcore.ProtocolError | httpcore.ConnectTimeout | httpcore.ProxyError
+        if not isinstance(error, network | httpx.InvalidURL):
             return error
         cause: BaseException = error
         while not isinstance(cause, ssl.SSLError) and (deeper := cause.__cause__ or cause.__context__):
             cause = deeper
         if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError | ssl.SSLWantReadError):
             remedy = "Check that the server speaks https. For a private authority, set SSL_CERT_FILE."
-            passing = not isinstance(error, httpx.ConnectError)
+            passing = not isinstance(error, httpcore.ConnectError)
             return _failure(f"TLS with {url} failed ({cause.reason}).", "tls_failed", remedy, retryable=passing)
         if self._route and self._route.proxy:
-            url += f" through the proxy {public_url(str(self._route.proxy.url))}"
-        if isinstance(error, httpx.InvalidURL | httpx.LocalProtocolError):
+            url += f" through the proxy {public_url(self._route.proxy)}"
+        if isinstance(error, httpx.InvalidURL | httpcore.LocalProtocolError):
             return ParError(f"A request to {url} cannot be made.", remedy="Correct `base_url` or `headers`.")
-        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-            why = "refused" if isinstance(cause, ConnectionRefusedError) else str(error).rstrip(".") or "timed out"
+        if isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout | httpcore.ProxyError):
+            refused = isinstance(cause, ConnectionRefusedError) or f"[Errno {errno.ECONNREFUSED}]" in str(cause)
+            why = "refused" if refused else str(error).rstrip(".") or "timed out"
             remedy = "Check that the server is running and that `base_url` is right."
             return _failure(f"Cannot connect to {url} ({why}).", "connection_failed", remedy)
         return _failure(
@@ -138,48 +143,58 @@ class _Route:
     """What every request to a URL shares: its proxy, its TLS context and its headers."""
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        import httpcore
         import httpx
 
         from par_providers.support.proxies import proxy_for
+        from par_providers.support.sockets import Sockets
 
-        self._httpx = httpx
-        self.dropped = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
-        self._url = httpx.URL(url).copy_with(userinfo=b"")
-        self._secure = self._url.scheme == "https"
-        proxy = proxy_for(self._url.scheme, self._url.host, self._url.port or (443 if self._secure else 80))
-        secure_proxy = bool(proxy and proxy.startswith("https:"))
-        self._tls = _tls_context(trusting=self._secure or secure_proxy)
+        self._httpcore, self._sockets = httpcore, Sockets()
+        self.dropped = (httpcore.ReadError, httpcore.WriteError, httpcore.RemoteProtocolError)
+        parsed = httpx.URL(url).copy_with(userinfo=b"")
+        self._url = httpcore.URL(
+            scheme=parsed.raw_scheme, host=parsed.raw_host, port=parsed.port, target=parsed.raw_path
+        )
+        self.proxy = proxy_for(parsed.scheme, parsed.host, self._url.origin.port)
+        secure_proxy = bool(self.proxy and self.proxy.startswith("https:"))
+        self._tls = _tls_context() if parsed.scheme == "https" or secure_proxy else None
+        self._proxy = None
         try:
-            self.proxy = httpx.Proxy(proxy, ssl_context=self._tls if secure_proxy else None) if proxy else None
-            self.transport()
+            if self.proxy:
+                proxy = httpx.Proxy(self.proxy)
+                if proxy.url.scheme.startswith("socks"):
+                    import_module("socksio")
+                tls = self._tls if secure_proxy else None
+                self._proxy = httpcore.Proxy(str(proxy.url), proxy.raw_auth, ssl_context=tls)
         except (ValueError, ImportError, httpx.InvalidURL):
             raise ParError(
                 "The proxy that the environment names cannot be used.",
                 code="invalid_proxy",
                 remedy='Correct https_proxy, http_proxy or all_proxy. SOCKS needs `pip install "httpx[socks]"`.',
             ) from None
-        every = {"host": self._url.netloc.decode(), "user-agent": "par-host", "accept-encoding": "gzip"}
+        every = {"host": parsed.netloc.decode(), "user-agent": "par-host", "accept-encoding": "gzip"}
         if credentials := basic_credentials(url):
             every["authorization"] = f"Basic {credentials}"
         every |= {name.lower(): value for name, value in headers.items()}
         self._headers = [(name.encode(), value.encode()) for name, value in every.items()]
 
-    def transport(self) -> "httpx.AsyncHTTPTransport":
-        limits = self._httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_IDLE_SECONDS)
-        return self._httpx.AsyncHTTPTransport(verify=self._tls, proxy=self.proxy, limits=limits)
+    def connection(self) -> "_Connection":
+        shared: dict[str, Any] = {"keepalive_expiry": _KEEP_IDLE_SECONDS, "network_backend": self._sockets}
+        if self._proxy:  # only a pool knows how to go through one
+            return self._httpcore.AsyncConnectionPool(self._tls, self._proxy, max_connections=1, **shared)
+        return self._httpcore.AsyncHTTPConnection(self._url.origin, self._tls, **shared)
 
-    def request(self, body: bytes, timeouts: Mapping[str, float], sockets: list[Any]) -> "httpx.Request":
-        extensions: dict[str, Any] = {"timeout": timeouts}
-        if self._secure:  # httpcore loses hold of a socket whose TLS handshake is cancelled
+    def has_expired(self, connection: "_Connection") -> bool:
+        """A pool replaces its connection by itself."""
+        if isinstance(connection, self._httpcore.AsyncConnectionPool):
+            return False
+        return connection.is_closed() or connection.has_expired()
 
-            async def trace(event: str, facts: Mapping[str, Any]) -> None:
-                if event.endswith("connect_tcp.complete"):
-                    sockets.append(facts["return_value"])
-
-            extensions["trace"] = trace
+    def request(self, body: bytes, timeouts: Mapping[str, float]) -> "httpcore.Request":
         headers = [*self._headers, (b"content-length", b"%d" % len(body))]
-        stream = self._httpx.ByteStream(body)
-        return self._httpx.Request("POST", self._url, headers=headers, stream=stream, extensions=extensions)
+        return self._httpcore.Request(
+            b"POST", self._url, headers=headers, content=body, extensions={"timeout": timeouts}
+        )
 
 
 def basic_credentials(url: str) -> str:
@@ -189,13 +204,9 @@ def basic_credentials(url: str) -> str:
     return b64encode(pair.encode()).decode() if pair != ":" else ""
 
 
-def _tls_context(*, trusting: bool) -> Any:
-    import ssl
-
+def _tls_context() -> Any:
     import httpx
 
-    if not trusting:
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used, but without it httpx would load certificates
     try:
         return httpx.create_ssl_context()
     except OSError:
@@ -227,14 +238,10 @@ async def _read(chunks: AsyncIterator[bytes], feed: Callable[[bytes], bool], enc
     return True
 
 
-async def _discard(
-    transport: "httpx.AsyncHTTPTransport", sockets: list[Any], chunks: AsyncIterator[bytes] | None
-) -> None:
+async def _discard(connection: "_Connection", chunks: AsyncIterator[bytes] | None) -> None:
     with suppress(Exception):
-        await transport.aclose()
-        for socket in sockets:
-            await socket.aclose()
-        # Reading on from a closed connection fails at once, and so ends httpx's nested generators here and now.
+        await connection.aclose()
+        # Reading on from a closed connection fails at once, and so ends httpcore's nested generators here and now.
         while chunks and await anext(chunks, None) is not None:
             pass
 
