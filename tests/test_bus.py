@@ -59,7 +59,7 @@ async def test_a_failing_subscriber_is_logged_and_goes_on(error, caplog):
         got.append(event.n)
         raise error
 
-    async with bus(attempts=1) as host:
+    async with bus(max_attempts=1) as host:
         host.events.subscribe(Tick, handler)
         host.events.publish(Tick(n=1))
         host.events.publish(Tick(n=2))
@@ -99,7 +99,10 @@ async def test_a_wrong_subscription_is_refused(arguments):
 
 @pytest.mark.parametrize(
     ("config", "waits"),
-    [({"attempts": 3, "backoff": 0.02}, [0.02, 0.04]), ({"attempts": 2, "backoff": 600, "max_backoff": 0.02}, [0.02])],
+    [
+        ({"max_attempts": 3, "initial_delay": 0.02}, [0.02, 0.04]),
+        ({"max_attempts": 2, "initial_delay": 600, "max_delay": 0.02}, [0.02]),
+    ],
 )
 async def test_redelivery_backs_off_and_ends_in_a_dead_letter(config, waits):
     times = []
@@ -107,13 +110,13 @@ async def test_redelivery_backs_off_and_ends_in_a_dead_letter(config, waits):
         host.events.subscribe(Tick, lambda event: fail(times.append(time.monotonic())))
         host.events.publish(Tick())
         await until(host.events.dead_letters)
-        assert letters(host) == [(0, "failed", config["attempts"])]
+        assert letters(host) == [(0, "failed", config["max_attempts"])]
         assert "OSError: down" in host.events.dead_letters()[0].error
     assert all(b - a > 0.9 * wait for (a, b), wait in zip(pairwise(times), waits, strict=True))
 
 
 async def test_a_delivery_times_out():
-    async with bus(delivery_timeout=0.005, backoff=0) as host:
+    async with bus(delivery_timeout=0.005, initial_delay=0) as host:
         host.events.subscribe(Tick, lambda event: asyncio.Event().wait())
         host.events.publish(Tick())
         await until(host.events.dead_letters)
@@ -134,7 +137,7 @@ async def test_only_the_newest_dead_letters_are_kept_and_a_leaver_gets_no_replay
 
 async def test_shutdown_waits_out_no_backoff():
     tried = []
-    async with asyncio.timeout(5), bus(backoff=30, drain_timeout=30) as host:
+    async with asyncio.timeout(5), bus(initial_delay=30, drain_timeout=30) as host:
         host.events.subscribe(Tick, lambda event: fail(tried.append(event)))
         host.events.publish(Tick())
         await until(lambda: tried)

@@ -50,7 +50,7 @@ class Agent(Definition):
         default="fail", description='"answer" asks once more, without tools, for the best answer so far.'
     )
     max_continuations: int = Field(default=0, ge=0, description="How often an answer cut at `max_tokens` goes on.")
-    time_limit: float | None = Field(default=None, gt=0, description="Seconds that one run may take.")
+    timeout: float | None = Field(default=None, gt=0, description="Seconds that one run may take.")
     parallel_tools: bool = Field(default=True, description="False runs a response's tool calls in turn.")
     temperature: float | None = Field(default=None, ge=0, le=2, description="Sent only when set.")
     top_p: float | None = Field(default=None, gt=0, le=1, description="Sent only when set.")
@@ -194,7 +194,7 @@ class AgentService(Protocol):
         self,
         calls: Iterable[tuple[str, Input] | Mapping[str, Any]],
         *,
-        limit: int = 4,
+        max_concurrency: int = 4,
         on_failure: Literal["cancel", "continue"] = "cancel",
         **arguments: Unpack[RunArguments],
     ) -> Sequence[RunResult[Any] | ParError]:

@@ -14,9 +14,9 @@ _KEYS: Final = {
     "tool": ("args", "retries", "retry_delay"),
     "approval": ("roles",),
     "steps": (),
-    "parallel": ("limit",),
+    "parallel": ("max_concurrency",),
     "when": ("then", "otherwise"),
-    "map": ("each", "item", "reduce", "limit"),
+    "map": ("each", "item", "reduce", "max_concurrency"),
     "loop": ("max_rounds", "until"),
     "workflow": ("inputs",),
 }
@@ -86,7 +86,7 @@ class WorkflowStep(Definition):
     retries: int = Field(default=0, ge=0, le=100, description="How often a failed agent or tool is tried again.")
     retry_delay: float = Field(default=1, ge=0, le=60, description="Seconds before a retry, doubling up to 60.")
     roles: tuple[str, ...] = Field(default=(), description="The decider needs one of these.")
-    limit: int | None = Field(default=None, ge=1, description="How many branches or items run at once.")
+    max_concurrency: int | None = Field(default=None, ge=1, description="How many branches or items run at once.")
     then: _Steps | None = Field(default=None, description="What runs if the condition holds.")
     otherwise: _Steps | None = Field(default=None, description="What runs if it does not.")
     each: _Steps | None = Field(default=None, description="What runs for every item.")
@@ -143,7 +143,7 @@ class Workflow(Definition):
     on_failure: _Policy = Field(
         default="fail", description="For each agent, tool and sub-workflow step that has none of its own."
     )
-    parallel_limit: int = Field(default=8, ge=1, le=1000, description="How many agents and tools run at once.")
+    max_concurrency: int = Field(default=8, ge=1, le=1000, description="How many agents and tools run at once.")
     timeout: float | None = Field(default=None, gt=0, le=1e9, description="Seconds that a run may take, waits too.")
 
     @model_validator(mode="before")

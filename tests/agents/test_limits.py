@@ -95,11 +95,11 @@ async def test_the_limit_may_ask_for_a_best_answer(last):
 
 async def test_the_time_limit_stops_a_tool_and_a_resume_goes_on():
     gate = Gate()
-    async with running(call("wait"), tools=[gate.wait], agent={"time_limit": 0.5}) as (host, _):
-        with failing("time_limit") as caught:
+    async with running(call("wait"), tools=[gate.wait], agent={"timeout": 0.5}) as (host, _):
+        with failing("run_timeout") as caught:
             await host.agents.invoke("a", "Go", session_id="s")
     assert (caught.value.category, gate.cancelled) == ("timeout", True)
-    async with running("Late.", tools=[gate.wait], agent={"time_limit": 30}) as (host, _):
+    async with running("Late.", tools=[gate.wait], agent={"timeout": 30}) as (host, _):
         assert ((await host.agents.resume("s")).text, gate.runs) == ("Late.", 1)
 
 

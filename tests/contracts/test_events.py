@@ -12,14 +12,14 @@ from support.broken_services import Altered, OwnsNothing, Wrapper, assert_all_fa
 
 @plugin(provides="events")
 async def quick(ctx):
-    async with bus.running(ctx, bus.config_type(backoff=0)) as service:
+    async with bus.running(ctx, bus.config_type(initial_delay=0)) as service:
         yield service
 
 
 class TestBus(testing.EventsContract):
     @pytest.fixture
     def mount(self):
-        return {"use": "bus", "backoff": 0.001}
+        return {"use": "bus", "initial_delay": 0.001}
 
 
 class Hasty(testing.EventsContract):

@@ -223,7 +223,7 @@ async def test_a_killed_ingest_resumes(acme):
 
 def test_the_commands_need_no_table_and_name_what_failed():
     write({"compose.toml": "", "n/a.csv": "name,town\nAna,Porto\x1b[2J\n", "n/bad.pdf": "no", "n/big.md": "x" * 101})
-    done = par("ingest", "n", "typo", "--scope", "ana", "--set", "plugins.documents.max_file_size=100")
+    done = par("ingest", "n", "typo", "--scope", "ana", "--set", "plugins.documents.max_file_bytes=100")
     assert (done.code, done.out) == (1, "1 added, 3 failed\n")
     assert "failed n/big.md: It has 101 bytes" in done.err and "failed typo: It cannot be read" in done.err
     assert "failed n/bad.pdf: It" in done.err

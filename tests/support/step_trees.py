@@ -49,7 +49,7 @@ class _Maker:
         table = {
             "name": name,
             "steps": [*steps, self.tool(visible, "note", 4)],
-            "parallel_limit": rng.choice([1, 2, 8]),
+            "max_concurrency": rng.choice([1, 2, 8]),
         }
         table["on_failure"] = rng.choice(["fail", "fail", "continue", [self.tool(["result"], "note")]])
         self.workflows[name] = table | {"inputs": ["x", "xs"]} | ({"timeout": 600} if rng.random() < 0.2 else {})
@@ -79,7 +79,7 @@ class _Maker:
 
     def of_kind(self, kind, visible, depth):
         rng, number = self.rng, next(self.numbers)
-        limit = rng.choice([{}, {}, {"limit": 1}, {"limit": 2}])
+        limit = rng.choice([{}, {}, {"max_concurrency": 1}, {"max_concurrency": 2}])
         match kind:
             case "tool":
                 step = self.tool(visible, rng.choice(["note", "note", "note", "vote", "shaky", "shaky", "guarded"]))

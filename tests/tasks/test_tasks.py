@@ -76,7 +76,7 @@ async def test_the_highest_priority_takes_the_only_place(tmp_path, worker):
         started.set()
         await opened.wait()
 
-    async with asyncio.timeout(20), host_in(tmp_path, worker=worker, concurrency=1) as host:
+    async with asyncio.timeout(20), host_in(tmp_path, worker=worker, max_concurrency=1) as host:
         noting(host, done)
         host.tools.register(block)
         await host.tasks.submit(Task(tool="block"), id="block")
@@ -132,8 +132,8 @@ async def test_two_workers_and_the_submitter_run_each_task_once(tmp_path):
     async with (
         asyncio.timeout(30),
         host_in(tmp_path) as host,
-        host_in(tmp_path, worker=True, concurrency=2) as one,
-        host_in(tmp_path, worker=True, concurrency=2) as two,
+        host_in(tmp_path, worker=True, max_concurrency=2) as one,
+        host_in(tmp_path, worker=True, max_concurrency=2) as two,
     ):
         for each in (host, one, two):
             noting(each, done)

@@ -91,7 +91,7 @@ class KindTests(WorkflowTests):
         items = {"map": [1, 2, 3], "each": hold("{{item}}")}
         nested = {"parallel": [{"map": [1, 2], "each": hold("{{item}}")}, hold(3)]}
         async with rig.host() as host:
-            for workflow in flow({**items, "limit": 2}), flow(nested, parallel_limit=2):
+            for workflow in flow({**items, "max_concurrency": 2}), flow(nested, max_concurrency=2):
                 rig.tools.opened.clear()
                 run = asyncio.create_task(host.workflows.run(workflow))
                 await until(lambda: len(rig.tools.held) >= 2, run)

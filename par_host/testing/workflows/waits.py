@@ -34,7 +34,7 @@ class WaitTests(WorkflowTests):
     @promises(WAITS)
     async def test_approvals_wait_within_every_kind_of_step(self, rig: Rig) -> None:
         inner = flow({"approval": "sub"}, echo("sub"), name="inner")
-        items = {"map": ["x", "y"], "each": [{"approval": "{{item}}"}, echo("{{item}}")], "limit": 1}
+        items = {"map": ["x", "y"], "each": [{"approval": "{{item}}"}, echo("{{item}}")], "max_concurrency": 1}
         rounds = {"loop": [echo("{{round}}"), {"approval": "round {{round}}"}, echo("end {{round}}")], "max_rounds": 2}
         workflow = flow({"parallel": [items, rounds, {"workflow": "inner"}]})
         async with rig.host(workflows=[inner]) as host:

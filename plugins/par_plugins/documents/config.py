@@ -18,7 +18,7 @@ class Config(BaseModel):
     chunker: Literal["recursive", "fixed", "token"] = Field("recursive", description="Where a text is cut.")
     chunk_size: int | None = Field(None, ge=1, description="In characters (1,000), or for `token` in words (180).")
     chunk_overlap: int | None = Field(None, ge=0, description="In the same unit. By default a tenth of the size.")
-    max_file_size: int = Field(100_000_000, ge=1, description="In bytes. A larger file fails unread.")
+    max_file_bytes: int = Field(100_000_000, ge=1, description="A larger file fails unread.")
     loaders: dict[str, str] = Field({}, description="By extension, the distribution whose loader reads it.")
 
     @property

@@ -122,13 +122,13 @@ class Ingestion:
 
     def _examine(self, path: Path, old: Record) -> Record:
         """The record as it should be, but for the number of chunks. It reads the file only if that may have changed."""
-        found, most = path.stat(), self._config.max_file_size
+        found, most = path.stat(), self._config.max_file_bytes
         if not stat.S_ISREG(found.st_mode):
             raise ParError("It is not a regular file.", remedy="Save its content as one.")
         settings = " ".join(map(str, (self._formats.target(path), *self._config.chunking)))
         if found.st_size > most:
             cause = f"It has {found.st_size:,} bytes, and the limit is {most:,}."
-            raise ParError(cause, code="file_too_large", remedy="Split it, or raise `max_file_size`.")
+            raise ParError(cause, code="file_too_large", remedy="Split it, or raise `max_file_bytes`.")
         stamp = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
         if (stamp, settings) == (old.stamp, old.settings):
             return replace(old, device=found.st_dev)

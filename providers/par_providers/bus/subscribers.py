@@ -22,9 +22,9 @@ class Config(BaseModel):
     queue_size: int = Field(
         default=10_000, ge=1, description="Events kept for a subscriber; then the oldest is a dead letter."
     )
-    attempts: int = Field(default=3, ge=1, description="Deliveries of one event to a handler that keeps failing.")
-    backoff: float = Field(default=0.2, ge=0, description="Seconds before the first redelivery. It doubles each time.")
-    max_backoff: float = Field(default=30, ge=0, description="The longest wait before a redelivery, in seconds.")
+    max_attempts: int = Field(default=3, ge=1, description="Deliveries of one event to a handler that keeps failing.")
+    initial_delay: float = Field(default=0.2, ge=0, description="Seconds before a redelivery, doubling each time.")
+    max_delay: float = Field(default=30, ge=0, description="The longest wait before a redelivery, in seconds.")
     delivery_timeout: float = Field(default=30, gt=0, description="Seconds that an async handler gets for one event.")
     dead_letters: int = Field(default=1000, ge=0, description="Dead letters kept; then the oldest is forgotten.")
     drain_timeout: float = Field(default=5, ge=0, description="Seconds that subscribers get to catch up at shutdown.")
@@ -132,16 +132,16 @@ class Handler(Subscriber):
             self._busy, self.current = False, None
 
     async def _deliver(self, delivery: Delivery) -> None:
-        config, delay = self._config, self._config.backoff
+        config, delay = self._config, self._config.initial_delay
         while (failure := await self._attempt(delivery.event)) and not self.ended:
             (reason, error), delivery.attempts = failure, delivery.attempts + 1
             delivery.error = ParError.wrap(error, "The handler").message
-            if delivery.attempts >= config.attempts or self.news.is_set():
+            if delivery.attempts >= config.max_attempts or self.news.is_set():
                 logger.error("The subscriber %s failed on %s", self.name, delivery.event.type, exc_info=error)
                 self._give_up(self, delivery, reason)
                 return
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(delay, config.max_backoff)):
+                async with asyncio.timeout(min(delay, config.max_delay)):
                     await self.news.wait()
             delay *= 2
             if self.ended:

@@ -112,11 +112,12 @@ class Agents:
             await stream.close()
 
     async def invoke_parallel(
-        self, calls: Iterable[Any], *, limit: int = 4, on_failure: str = "cancel", **arguments: Any
+        self, calls: Iterable[Any], *, max_concurrency: int = 4, on_failure: str = "cancel", **arguments: Any
     ) -> Sequence[Result | ParError]:
-        if on_failure not in ("cancel", "continue") or type(limit) is not int or limit < 1:
+        if on_failure not in ("cancel", "continue") or type(max_concurrency) is not int or max_concurrency < 1:
             raise ParError(
-                "These are no valid settings.", remedy='limit is 1 or more; on_failure "cancel" or "continue".'
+                "These are no valid settings.",
+                remedy='max_concurrency is 1 or more; on_failure "cancel" or "continue".',
             )
         each = [_named(call) for call in calls]
         waiting = iter(enumerate(each))
@@ -134,7 +135,7 @@ class Agents:
                     results[position] = error
 
         if each:
-            await together([asyncio.create_task(lane()) for _ in each[:limit]])
+            await together([asyncio.create_task(lane()) for _ in each[:max_concurrency]])
         return [results[position] for position in range(len(each))]
 
     async def resume(self, session_id: str, **arguments: Any) -> Result:

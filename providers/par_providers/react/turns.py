@@ -196,17 +196,17 @@ class Turns:
 
 
 async def _within(agent: Agent, loop: Loop) -> RunResult[Any]:
-    if agent.time_limit is None:
+    if agent.timeout is None:
         return await loop.run()
     try:
-        async with asyncio.timeout(agent.time_limit):
+        async with asyncio.timeout(agent.timeout):
             return await loop.run()
     except TimeoutError:
         raise ParError(
-            f"The agent {agent.name!r} did not finish within {agent.time_limit:g} seconds.",
+            f"The agent {agent.name!r} did not finish within {agent.timeout:g} seconds.",
             category="timeout",
-            code="time_limit",
-            remedy="Raise its time_limit, or resume the session.",
+            code="run_timeout",
+            remedy="Raise its timeout, or resume the session.",
         ) from None
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Config(BaseModel):
     poll_interval: float = Field(default=0.5, gt=0, description="Seconds between looks at what other processes did.")
-    concurrency: int = Field(default=16, ge=1, description="How many tasks this host runs at once.")
+    max_concurrency: int = Field(default=16, ge=1, description="How many tasks this host runs at once.")
 
 
 class LazyTasks:
@@ -41,7 +41,7 @@ class LazyTasks:
     def _service(self) -> "Tasks":
         from par_providers.tasks.service import Tasks
 
-        service = Tasks(self._ctx, self._config.poll_interval, self._config.concurrency)
+        service = Tasks(self._ctx, self._config.poll_interval, self._config.max_concurrency)
         if not self._draining:
             service.claimer.start()
         return service

@@ -40,8 +40,8 @@ class Interpreter:
     async def walk(self, name: str, inputs: Names, frame: Frame, path: str = "") -> Any:
         """A workflow's output. Raises `Failed` and `Unfinished`."""
         workflow = self._workflows[name]
-        slots = (asyncio.Semaphore(workflow.parallel_limit), *frame.slots)
-        frame = replace(frame, slots=slots, lanes=workflow.parallel_limit, on_failure=workflow.on_failure)
+        slots = (asyncio.Semaphore(workflow.max_concurrency), *frame.slots)
+        frame = replace(frame, slots=slots, lanes=workflow.max_concurrency, on_failure=workflow.on_failure)
         names = {"result": None, **workflow.variables, **inputs}
         if workflow.timeout is None:
             return await self._in_turn(workflow.steps, path, names, frame)
@@ -189,7 +189,7 @@ class Interpreter:
             return value
 
         branches = Branches(len(items), step.reduce)
-        lanes = (step.limit or (len(items) if children else frame.lanes)) if frame.report is None else 1
+        lanes = (step.max_concurrency or (len(items) if children else frame.lanes)) if frame.report is None else 1
         await branches.run(branch, lanes, visit_all=frame.mode != "run")
         for position in branches.unneeded if frame.mode == "run" else ():
             with suppress(Failed, Unfinished):
