@@ -1,12 +1,11 @@
 """Recall of the three kinds of search, with the real model, on model-labelled questions. `-s` shows the table."""
 
-import re
 from pathlib import Path
 
 import pytest
-from Stemmer import Stemmer
 
 from par_host import Host, Memory
+from par_providers.support.terms import terms_of
 
 MODES = ("keyword", "vector", "hybrid")
 KINDS = {"=": "shared words", "~": "paraphrases"}
@@ -25,7 +24,7 @@ def read_fixture():
 
 def test_paraphrases_alone_share_no_content_word_with_their_answers():
     def stems(text):
-        return set(Stemmer("english").stemWords(re.findall(r"\w+", text.lower())))
+        return set(terms_of(text).split())
 
     for kind, questions in read_fixture()[1].items():
         for question, answer in questions:

@@ -35,9 +35,7 @@ _stemming = threading.Lock()
 
 def terms_version() -> str:
     """Terms that were stored under another version must be made again."""
-    import Stemmer
-
-    return f"1/{unicodedata.unidata_version}/{Stemmer.version()}"
+    return f"1/{unicodedata.unidata_version}/{_stemmer()[1]}"
 
 
 def terms_of(text: str) -> str:
@@ -114,11 +112,18 @@ def _stem(word: str) -> str:
     if not (word.isascii() and word.isalpha()):
         return word
     with _stemming:  # a stemmer has state
-        return str(_stemmer().stemWord(word))
+        return str(_stemmer()[0].stemWord(word))
 
 
 @cache
-def _stemmer() -> Any:
-    import Stemmer
+def _stemmer() -> tuple[Any, str]:
+    """With its version. The compiled one, where this Python has it."""
+    try:
+        import Stemmer
+    except ImportError:
+        from importlib.metadata import version
 
-    return Stemmer.Stemmer("english", 0)
+        import snowballstemmer
+
+        return snowballstemmer.stemmer("english"), version("snowballstemmer")
+    return Stemmer.Stemmer("english", 0), Stemmer.version()
