@@ -11,10 +11,11 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from par_host import redaction
+from par_host.environment import MAX_DEPTH, REFERENCE, Environment
 from par_host.errors import ParError
 from par_host.kernel.composition import SECTIONS, Composition, Key, Origin
-from par_host.kernel.environment import _REFERENCE, MAX_DEPTH, Environment
 from par_host.kernel.mounts import Mount
+from par_host.validation import spelling
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class TracedComposition(Composition):
                 yield Setting((*key, name), shown, "plugin default", {})
 
     def _variables(self, key: Key) -> dict[str, str]:
-        names = [match[1] for match in _REFERENCE.finditer(str(self._written.get(key))) if match[1]]
+        names = [match[1] for match in REFERENCE.finditer(str(self._written.get(key))) if match[1]]
         return {name: _source(name, (self.origin(key).folder, self.root)) for name in names}
 
 
@@ -106,4 +107,4 @@ def _defaults(hints: list[Any]) -> Iterator[tuple[str, Any]]:
                 default = to_jsonable_python(field.get_default(call_default_factory=True), by_alias=True)
             except Exception:  # it depends on other keys, or JSON has no form for it
                 continue
-            yield field.validation_alias if isinstance(field.validation_alias, str) else name, default
+            yield spelling(models[0], name), default

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from par_host.environment import Environment
 from par_host.errors import CompositionError, Fault, ParError
 from par_host.kernel import mounts
 from par_host.kernel.composition import Composition
-from par_host.kernel.environment import Environment
 from par_host.kernel.host import Host, compose
 from par_host.kernel.mounts import Mount
 
@@ -56,9 +56,7 @@ class Invocation:
         the composition decides.
         """
         idle = {} if may_work else {"worker": False}
-        host = Host.from_file(*self.files, overrides={**self.overrides, **idle, **(overrides or {})})
-        host._background = background
-        return host
+        return Host(compose(self.files), {**self.overrides, **idle, **(overrides or {})}, None, background=background)
 
     def sessions_host(self) -> Host:
         """A host with the session services alone and no background work, so that no other plugin's fault counts."""
@@ -73,7 +71,7 @@ class Invocation:
     def selection(self, *, load: bool = False) -> tuple[Sequence[Mount], Sequence[Fault]]:
         """The mounts, and the faults found on the way. It never raises, and imports the plugins only with `load`."""
         composition = self._composition()
-        return _mounts(composition, load), composition.faults
+        return mounts.select(composition, {}, load=load), composition.faults
 
     def explain(self) -> Sequence["Setting"]:
         """Each `key` with its `value`, `origin` and `variables`, secrets hidden. It works on a faulty composition."""
@@ -83,7 +81,7 @@ class Invocation:
         for file in self.files:
             composition.add_file(file)
         composition.add_overrides(self.overrides)
-        return composition.settings(_mounts(composition, load=True))
+        return composition.settings(mounts.select(composition, {}, load=True))
 
     def origin(self, *key: str) -> str:
         """The file that set a key, as in `origin("agents", "assistant", "model")`."""
@@ -110,13 +108,6 @@ class Invocation:
         composition = compose(self.files)
         composition.add_overrides(self.overrides)
         return composition
-
-
-def _mounts(composition: Composition, load: bool) -> list[Mount]:
-    selected = mounts.select(composition, {})
-    for mount, table in selected if load else ():
-        mounts.load(composition, mount, table)
-    return [mount for mount, _ in selected]
 
 
 def _plain(value: Any) -> Any:

@@ -24,7 +24,7 @@ def uses_local_model(words):
         return False
     composition = compose(files)
     composition.add_overrides(overrides)
-    local = {mount.name for mount, _ in select(composition, {}) if (mount.section, mount.use) == ("providers", "local")}
+    local = {mount.name for mount in select(composition, {}) if (mount.section, mount.use) == ("providers", "local")}
     agents = {name: table for name, table in composition.tree.get("agents", {}).items() if table.get("enabled", True)}
     if command in ONE_AGENT and (options.agent or len(agents) > 1):
         agents = {name: table for name, table in agents.items() if name == (options.agent or "assistant")}

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from par_host.environment import Environment, read_text
 from par_host.errors import Fault, ParError
-from par_host.kernel.environment import Environment, read_text
 
 Key = tuple[str, ...]
 SECTIONS = ("services", "providers", "plugins")

@@ -2,17 +2,17 @@
 
 import os
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from par_host.errors import ParError, suggest
+from par_host.errors import ParError
 from par_host.kernel.composition import Composition, Key
+from par_host.validation import REQUIRED, explain, spelling
 
 M = TypeVar("M", bound=BaseModel)
-_REQUIRED = "This key is required."
 
 
 def load(model: type[M], table: dict[str, Any], at: Key, composition: Composition) -> M | None:
@@ -21,9 +21,9 @@ def load(model: type[M], table: dict[str, Any], at: Key, composition: Compositio
     try:
         config = _validate(model, table)
     except Exception as error:
-        for key, cause, remedy in _explain(model, table, error):
+        for key, cause, remedy in explain(model, table, error):
             if not any((*at, *key)[: len(known)] == known for known in unexpanded):
-                composition.fault((*at, *key), cause, remedy, absence=not key or cause == _REQUIRED)
+                composition.fault((*at, *key), cause, remedy, absence=not key or cause == REQUIRED)
         return None
     return typing.cast(M, _anchored(config, at, lambda key: composition.origin(key).folder))
 
@@ -37,52 +37,17 @@ def as_table(base: BaseModel | None, given: Any) -> Any:
 def overlay(base: M, given: Mapping[str, Any], name: str, root: Path) -> M:
     """`base` with these keys replaced. Its paths are absolute already, and new ones start at `root`."""
     model = type(base)
-    table = {**{_spelling(model, key): value for key, value in base if key in base.model_fields_set}, **given}
+    table = {**{spelling(model, key): value for key, value in base if key in base.model_fields_set}, **given}
     try:
         return typing.cast(M, _anchored(_validate(model, table), (), lambda key: root))
     except Exception as error:
-        faults = [f"{'.'.join((name, *key))}: {cause} {fix}" for key, cause, fix in _explain(model, table, error)]
+        faults = [f"{'.'.join((name, *key))}: {cause} {fix}" for key, cause, fix in explain(model, table, error)]
     raise ParError("These options are not valid.", code="invalid_options", remedy=" ".join(faults))
 
 
 def _validate(model: type[M], table: Mapping[str, Any]) -> M:
     """Unknown keys are errors, at any depth, unless the outermost model allows them."""
     return model.model_validate(table, extra=None if model.model_config.get("extra") == "allow" else "forbid")
-
-
-def _explain(model: type[BaseModel], table: Any, error: Exception) -> Iterator[tuple[Key, str, str]]:
-    """Key, cause and remedy of each fault. No value is quoted, since any may be a secret."""
-    if not isinstance(error, ValidationError):
-        yield (), ParError.wrap(error, "Checking it").message, "Mend the plugin's config model."
-        return
-    for item in error.errors():
-        key: Key = ()
-        value, fields = table, _fields(model)
-        for index, part in enumerate(item["loc"], 1):
-            present = part in value if isinstance(value, Mapping) else isinstance(value, list) and type(part) is int
-            if present or (item["type"] == "missing" and index == len(item["loc"])):  # not a union's member
-                fields = _fields(fields[key[-1]].annotation) if key and key[-1] in fields else fields
-                key, value = (*key, str(part)), value[part] if present else None
-        described = (fields[key[-1]].description or "") if key and key[-1] in fields else ""
-        if item["type"] == "extra_forbidden":
-            yield key, "This key is unknown.", f"{suggest(key[-1], fields)} Otherwise remove it."
-        elif item["type"] == "missing":
-            yield key, _REQUIRED, f"Add it. {described}"
-        else:
-            cause = item["msg"].removeprefix("Value error, ").rstrip(".")
-            yield key, cause if cause.endswith("?") else f"{cause}.", f"Correct the value. {described}"
-
-
-def _fields(hint: Any) -> dict[str, Any]:
-    """The fields of every model that an annotation names, as a table spells them."""
-    if typing.get_origin(hint) is None and isinstance(hint, type) and issubclass(hint, BaseModel):
-        return {_spelling(hint, name): field for name, field in hint.model_fields.items()}
-    return {name: field for inner in typing.get_args(hint) for name, field in _fields(inner).items()}
-
-
-def _spelling(model: type[BaseModel], name: str) -> str:
-    alias = getattr(model.model_fields.get(name), "validation_alias", None)
-    return alias if isinstance(alias, str) else name
 
 
 def _anchored(value: Any, key: Key, folder: Callable[[Key], Path]) -> Any:
@@ -94,7 +59,7 @@ def _anchored(value: Any, key: Key, folder: Callable[[Key], Path]) -> Any:
     if type(value) in (list, tuple, set, frozenset):
         return type(value)(_anchored(item, key, folder) for item in value)
     for name, item in value if isinstance(value, BaseModel) else ():
-        written = (*key, _spelling(type(value), name)) if key and name in value.model_fields_set else ()
+        written = (*key, spelling(type(value), name)) if key and name in value.model_fields_set else ()
         if (new := _anchored(item, written, folder)) is not item and new != item:
             value = value.model_copy(update={name: new})
     return value

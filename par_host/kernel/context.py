@@ -76,12 +76,15 @@ class Context(ServiceAccess):
         self.hooks = Hooks(hooks, self)
         self._mount, self._mounts, self._services = mount, mounts, services
         self._views: dict[str, Any] = {}
-        self._ready: list[Callable[[], Any]] = []
+        self._ready: list[Callable[[], Any]] | None = []  # None once their moment has passed
         self._drain: list[Callable[[], Any]] = []
         self._stop: list[Callable[[], Any]] = []
 
     def on_ready(self, callback: Callback) -> Callback:
         """Call this once every plugin is up. Background work begins here."""
+        if self._ready is None:
+            remedy = "Call on_ready while the plugin starts, or begin the work directly."
+            raise ParError(f"{self} added an on_ready after the host had started.", code="host_running", remedy=remedy)
         self._ready.append(callback)
         return callback
 

@@ -31,23 +31,17 @@ class Host(ServiceAccess):
     services ("tools") or model providers ("providers.openai"); the host neither starts nor stops those.
     """
 
-    def __init__(self, composition: Composition, overrides: Settings, instances: Settings) -> None:
+    def __init__(
+        self, composition: Composition, overrides: Settings, instances: Settings, *, background: bool = True
+    ) -> None:
         composition.add_overrides(overrides or {})
-        selected = mounts.select(composition, instances or {})
-        for mount, table in selected:
-            mounts.load(composition, mount, table)
-        self._order = start_order(composition, [mount for mount, _ in selected])
-        top = (
-            config.load(_Top, {"worker": composition.tree["worker"]}, (), composition)
-            if "worker" in composition.tree
-            else None
-        )
-        self._worker = bool(top and top.worker)
+        selected = mounts.select(composition, instances or {}, load=True)
+        self._order = start_order(composition, selected)
+        self._worker = _is_worker(composition)
         if composition.faults:
             raise CompositionError(list(dict.fromkeys(composition.faults)))
-        self._mounts = [mount for mount, _ in selected if mount in self._order]
-        self._root, self._services = composition.root, {}
-        self._background = True  # a command of `par` may switch `on_ready` off
+        self._mounts = [mount for mount in selected if mount in self._order]
+        self._root, self._services, self._background = composition.root, {}, background
         self._life: Lifecycle | None = None
 
     @classmethod
@@ -98,10 +92,8 @@ class Host(ServiceAccess):
                 failures.append(ParError.wrap(error, link.culprit, code="hook_failed"))
         if failures:
             message = f"The scope {scope!r} is only partly erased. {' '.join(map(str, failures))}"
-            remedy = "Then erase it again."
-            raise ParError(message, category="external_failure", code="erase_incomplete", remedy=remedy) from failures[
-                0
-            ]
+            remedy, cause = "Then erase it again.", failures[0]
+            raise ParError(message, category="external_failure", code="erase_incomplete", remedy=remedy) from cause
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -124,6 +116,13 @@ class Host(ServiceAccess):
 
 class _NotOnHost(ParError, AttributeError):
     """So that `hasattr` answers no."""
+
+
+def _is_worker(composition: Composition) -> bool:
+    if isinstance(worker := composition.tree.get("worker", False), bool):  # so no model is built at most starts
+        return worker
+    top = config.load(_Top, {"worker": worker}, (), composition)
+    return bool(top and top.worker)
 
 
 def _not_running() -> ParError:

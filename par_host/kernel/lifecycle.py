@@ -77,8 +77,9 @@ class Lifecycle:
             self.hooks.check_pending()
             self._deprecations.publish_to(self.services.get("events"))
             for ctx, _, _ in self._started:
-                for callback in ctx._ready if background else ():
+                for callback in ctx._ready if background and ctx._ready else ():
                     await _run(callback, ctx, "failed in on_ready", "plugin_start_failed")
+                ctx._ready = None
             self._up.set_result(None)
             await self._closing.wait()
         except (Exception, asyncio.CancelledError) as error:

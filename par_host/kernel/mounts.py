@@ -69,13 +69,13 @@ class Mount:
         return f"[{self.section}.{self.name}] ({self.installed or self.use})"
 
 
-def select(composition: Composition, instances: Mapping[str, object]) -> list[tuple[Mount, dict[str, Any]]]:
-    """Each enabled mount with the rest of its table. This imports nothing."""
+def select(composition: Composition, instances: Mapping[str, object], *, load: bool = False) -> list[Mount]:
+    """Each enabled mount. Only with `load` are the plugins imported, and their tables validated."""
     installed = installed_plugins()
     selected = []
     for section in SECTIONS:
         ready = {name: given for key, given in instances.items() if (name := _instance_name(key, section))}
-        for name, table in _tables(composition, section, but=ready):
+        for name, table in enabled_tables(composition, section, but=ready):
             key, use = (section, name), table.pop("use", name)
             mount = Mount(section, name, use if isinstance(use, str) else "", composition.origin((*key, "use")).label)
             if isinstance(use, Plugin):
@@ -86,11 +86,12 @@ def select(composition: Composition, instances: Mapping[str, object]) -> list[tu
                 mount.installed = _find(composition, mount, installed)
             selected.append((mount, table))
         selected += [(_giving(section, name, given), {}) for name, given in ready.items()]
-    return selected
+    for mount, table in selected if load else ():
+        _load(composition, mount, table)
+    return [mount for mount, _ in selected]
 
 
-def load(composition: Composition, mount: Mount, table: dict[str, Any]) -> None:
-    """Import the mount's plugin and validate its table."""
+def _load(composition: Composition, mount: Mount, table: dict[str, Any]) -> None:
     try:
         if mount.plugin or mount.installed or ":" in mount.use:
             mount.plugin = _import(composition, mount)
@@ -107,14 +108,16 @@ def load(composition: Composition, mount: Mount, table: dict[str, Any]) -> None:
     if (model or table) and (composition.whole or (mount.section, mount.file) != ("services", "defaults")):
         mount.config = config.load(model or NoConfig, table, mount.key, composition)
     if (entries := mount.plugin.entries) and mount.provides:
-        for name, entry in _tables(composition, mount.provides):
+        for name, entry in enabled_tables(composition, mount.provides):
             key = (mount.provides, name)
             if "name" in entries.model_fields and entry.setdefault("name", name) != name:
                 composition.fault((*key, "name"), "The table's own key is its name.", "Remove it.")
             mount.entries[name] = config.load(entries, entry, key, composition)
 
 
-def _tables(composition: Composition, section: str, but: Container[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+def enabled_tables(
+    composition: Composition, section: str, but: Container[str] = ()
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """A copy of each table of a section that is not switched off."""
     tables = composition.tree.get(section, {})
     if not isinstance(tables, dict):

@@ -1,25 +1,30 @@
 """The base of what may be written as a table or in Python, such as an agent or a workflow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
 from par_host.errors import ParError
+from par_host.validation import cause_of, key_of
+
+
+def only_kind(noun: str, given: Set[str], kinds: Mapping[str, Sequence[str]], advice: str = "") -> str:
+    """The one of `kinds` that is among the `given` keys. Each kind lists the other keys that not every kind takes."""
+    if len(found := [kind for kind in kinds if kind in given]) != 1:
+        has = " and ".join(found) or "none"
+        raise ValueError(f"A {noun} needs exactly one of {', '.join(kinds)}, and this one has {has}")
+    kind = found[0]
+    if foreign := {key for keys in kinds.values() for key in keys if key in given and key not in kinds[kind]}:
+        raise ValueError(f"A {noun} with `{kind}` takes no `{'`, `'.join(sorted(foreign))}`{advice}")
+    return kind
 
 
 def _worded(fault: Mapping[str, Any], value: Any) -> str:
-    """With the keys that lead to it, which are the parts of its `loc` that do not name a union's member."""
     if fault["type"].startswith("recursion"):
         return f"{fault['loc'][0]}: It is nested too deep, or contains itself"
-    keys = []
-    for index, part in enumerate(fault["loc"], 1):
-        present = part in value if isinstance(value, Mapping) else isinstance(value, list | tuple) and type(part) is int
-        if present or (fault["type"] == "missing" and index == len(fault["loc"])):
-            keys.append(str(part))
-            value = value[part] if present else None
-    cause: str = fault["msg"].removeprefix("Value error, ").rstrip(".")
-    return f"{'.'.join(keys)}: {cause}" if keys else cause
+    key, cause = ".".join(key_of(fault, value)), cause_of(fault)
+    return f"{key}: {cause}" if key else cause
 
 
 class _ParErrors(type(BaseModel)):  # type: ignore[misc]

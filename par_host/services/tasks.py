@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Final, Literal, Protocol, Self, TypeAlias
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
-from par_host.services.definition import Definition
+from par_host.services.definition import Definition, only_kind
 from par_host.services.events import Event
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 
-TaskState: TypeAlias = Literal[
+TaskStatus: TypeAlias = Literal[
     "pending", "scheduled", "running", "waiting_input", "suspended", "completed", "failed", "cancelled"
 ]
-TASK_TRANSITIONS: Final[Mapping[TaskState, tuple[TaskState, ...]]] = MappingProxyType(
+TASK_TRANSITIONS: Final[Mapping[TaskStatus, tuple[TaskStatus, ...]]] = MappingProxyType(
     {
         "pending": ("scheduled", "cancelled"),
         "scheduled": ("running", "cancelled"),
@@ -26,7 +26,7 @@ TASK_TRANSITIONS: Final[Mapping[TaskState, tuple[TaskState, ...]]] = MappingProx
         "cancelled": (),
     }
 )
-"""By state, those that may follow it. A task has ended in one that has none."""
+"""By status, those that may follow it. A task has ended in one that has none."""
 
 _KEYS: Final = {
     "agent": ("prompt", "retries", "retry_delay"),
@@ -70,12 +70,8 @@ class Task(Definition):
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         given = self.model_dump(exclude_defaults=True).keys()
-        if len(kinds := [kind for kind in _KEYS if kind in given]) != 1:
-            has = " and ".join(kinds) or "none"
-            raise ValueError(f"A task needs exactly one of {', '.join(_KEYS)}, and this one has {has}")
-        if foreign := given & {key for keys in _KEYS.values() for key in keys} - {*_KEYS[kinds[0]]}:
-            hint = "; give retries to the workflow's steps" if self.workflow and "retries" in foreign else ""
-            raise ValueError(f"A task with `{kinds[0]}` takes no `{'`, `'.join(sorted(foreign))}`{hint}")
+        advice = "; give retries to the workflow's steps" if self.workflow and "retries" in given else ""
+        only_kind("task", given, _KEYS, advice)
         if self.agent is not None and not self.prompt.strip():
             raise ValueError("A task with `agent` needs `prompt`")
         if self.delay is not None and self.start_at is not None:
@@ -90,7 +86,7 @@ class TaskRecord:
     id: str
     """Also the id of its session."""
     task: Task
-    state: TaskState
+    status: TaskStatus
     scope: str
     created_at: int
     started_at: int | None = None
@@ -110,9 +106,9 @@ class TaskChanged(Event):
     """A transition is durable. `session_id` is the task's id."""
 
     type: ClassVar[str] = "task/changed"
-    from_state: TaskState | None
+    previous: TaskStatus | None
     """None for a task that was just submitted."""
-    to_state: TaskState
+    status: TaskStatus
 
 
 class TaskService(Protocol):
@@ -130,13 +126,13 @@ class TaskService(Protocol):
     async def status(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
         """It takes no lease, nor do `wait` and `list`."""
 
-    async def wait(self, id: str, *, until: Collection[TaskState] = (), scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
-        """Return once it has ended, however it did, or is seen in one of the states `until`."""
+    async def wait(self, id: str, *, until: Collection[TaskStatus] = (), scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
+        """Return once it has ended, however it did, or is seen in one of the statuses `until`."""
 
     async def cancel(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> bool:
         """End a task and its work, from any process. False if it had ended."""
 
     async def list(
-        self, *, scope: AnyScope = DEFAULT_SCOPE, state: TaskState | None = None, limit: int = 50
+        self, *, scope: AnyScope = DEFAULT_SCOPE, status: TaskStatus | None = None, limit: int = 50
     ) -> Sequence[TaskRecord]:
         """The newest first."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, ForwardRef, Literal, Se
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, JsonValue, Tag, model_validator
 
 from par_host.errors import suggest
-from par_host.services.definition import Definition
+from par_host.services.definition import Definition, only_kind
 
 _NAME: Final = r"^[A-Za-z_][A-Za-z0-9_-]{0,63}$"
 _KEYS: Final = {
@@ -118,13 +118,9 @@ class WorkflowStep(Definition):
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
         given = {key for key in self.model_fields_set if getattr(self, key) is not None}
-        if len(kinds := [kind for kind in _KEYS if kind in given]) != 1:
-            has = " and ".join(kinds) or "none"
-            raise ValueError(f"A step needs exactly one of {', '.join(_KEYS)}, and this one has {has}")
-        if (needed := _NEEDS.get(kind := kinds[0])) and needed not in given:
+        kind = only_kind("step", given, _KEYS)
+        if (needed := _NEEDS.get(kind)) and needed not in given:
             raise ValueError(f"A step with `{kind}` needs `{needed}`")
-        if foreign := given - {kind, "id", "timeout", "on_failure", *_KEYS[kind]}:
-            raise ValueError(f"A step with `{kind}` takes no {', '.join(f'`{key}`' for key in sorted(foreign))}")
         return self
 
 

@@ -29,7 +29,7 @@ class Sandbox:
         """Lay these over every host to come."""
         self._changes.append((overrides, instances))
 
-    def host(self, overrides: Settings = None, instances: Settings = None) -> Host:
+    def host(self, overrides: Settings = None, instances: Settings = None, *, background: bool = True) -> Host:
         composition = compose(self._files)
         services = composition.tree["services"]
         for name in _STORES if isinstance(services, dict) else ():
@@ -40,9 +40,9 @@ class Sandbox:
         for keys, objects in (*self._changes, (overrides, instances)):
             composition.add_overrides(keys or {})
             ready.update(objects or {})
-        models = {f"providers.{name}": self._model for name, _ in mounts._tables(composition, "providers")}
+        models = {f"providers.{name}": self._model for name, _ in mounts.enabled_tables(composition, "providers")}
         composition.root = self._folder
-        host = Host(composition, None, models | ready)
+        host = Host(composition, None, models | ready, background=background)
         for mount in host.mounts:
             mount.config, mount.entries = self._moved(mount.config), self._moved(mount.entries)
         return host

@@ -207,6 +207,18 @@ async def test_a_crash_in_a_plugins_task_group_stops_the_host_and_spoils_no_clea
     assert log[-6:] == ["drain later", "drain db", "stop later", "undo later", "stop db", "undo db"]
 
 
+async def test_an_on_ready_that_comes_too_late_is_refused():
+    contexts = []
+
+    @plugin
+    def late(ctx):
+        contexts.append(ctx)
+
+    async with bare(late):
+        with pytest.raises(ParError, match=r"plugins\.late.*on_ready after the host had started"):
+            contexts[0].on_ready(print)
+
+
 async def test_a_plugins_own_task_may_close_the_host():
     log, stopped = [], asyncio.Event()
 

@@ -59,12 +59,10 @@ async def rerun(
         if (skills := files[0].absolute().parent / DATA / "skills").is_dir():  # these are composition, not data
             shutil.copytree(skills, Path(folder, DATA, "skills"), ignore_dangling_symlinks=True)
         sandbox.change({key: value for key, value in overrides.items() if not key.startswith(_STORES)})
-        host = sandbox.host({**_CONTAINED, "plugins._replay.use": plugin(director.attach)})
-        host._background = False
+        host = sandbox.host({**_CONTAINED, "plugins._replay.use": plugin(director.attach)}, background=False)
         for mount in host.mounts:
-            if (
-                mount.use in _SENDERS and mount.plugin and not mount.provides
-            ):  # still mounted, since options may name it
+            if mount.use in _SENDERS and mount.plugin and not mount.provides:
+                # It stays mounted, since options may name it.
                 mount.plugin = replace(mount.plugin, function=lambda ctx, config=None: None)
         async with host:
             if setup and inspect.isawaitable(done := setup(host)):

@@ -13,7 +13,7 @@ from par_host.errors import ParError
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 64
-_REFERENCE = re.compile(r"\$\$\{|\$\{(?!\{)(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")  # ${{x}} is a template's
+REFERENCE = re.compile(r"\$\$\{|\$\{(?!\{)(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")  # ${{x}} is a template's
 _SHELL_PREFIX = re.compile(r"^[ \t]*(\$env:|set +(?=\w))", re.MULTILINE | re.IGNORECASE)
 _WINDOWS_PATH = re.compile(r"""(= *)"([A-Za-z]:\\(?!\\)[^"'\n]*)\"""")  # in which \n and \t are no escapes
 
@@ -47,7 +47,7 @@ class Environment:
         self._paths = list(dict.fromkeys(folder / ".env" for folder in folders))
 
     def expand(self, text: str) -> str:
-        return _REFERENCE.sub(self._value, text)
+        return REFERENCE.sub(self._value, text)
 
     def expand_tree(self, value: Any, depth: int = 0) -> Any:
         """A copy with `${...}` replaced. A failure stays in place, and counts only if no later layer covers it."""
