@@ -1,9 +1,11 @@
 """par-host: the one import for applications and plugin authors."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from par_host import capabilities
-from par_host.blocking import BlockingHost
 from par_host.deprecation import deprecated
-from par_host.errors import CompositionError, Fault, ParError
+from par_host.errors import CompositionError, ErrorCategory, Fault, ParError
 from par_host.invocation import Invocation, printable
 from par_host.kernel.context import Context
 from par_host.kernel.discovery import InstalledPlugin, installed_plugins
@@ -23,9 +25,7 @@ from par_host.services.agents import (
     Turn,
     TurnArguments,
 )
-from par_host.services.approvals import Approval, ApprovalHandler, ApprovalPolicy, ApprovalService
-from par_host.services.bash import BashCommand, BashCompleted, BashInvoked, BashPolicy
-from par_host.services.documents import DocumentLoader, DocumentPart, DocumentService, Ingested, Passage
+from par_host.services.approvals import Approval, ApprovalHandler, ApprovalPolicy, ApprovalService, ApprovalStatus
 from par_host.services.events import (
     AgentHandedOff,
     ApprovalDecided,
@@ -54,24 +54,8 @@ from par_host.services.events import (
     TurnEnded,
     TurnStarted,
 )
-from par_host.services.mcp import (
-    McpContent,
-    McpElicitation,
-    McpPrompt,
-    McpPromptRendered,
-    McpResource,
-    McpResourceRead,
-    McpServer,
-    McpServerFailed,
-    McpServerStarted,
-    McpServerStopped,
-    McpService,
-    McpToolCompleted,
-    McpToolInvoked,
-)
 from par_host.services.memory import DEFAULT_COLLECTION, Memory, MemoryFields, MemoryService, MemoryUpserted, SearchMode
 from par_host.services.messages import Image, Input, Message, ToolCall, Usage
-from par_host.services.metrics import Health, MetricsService, Sample
 from par_host.services.providers import EmbeddingProvider, ModelProvider, ModelRequest, ModelResponse, ProviderService
 from par_host.services.runs import (
     AttemptReset,
@@ -88,7 +72,6 @@ from par_host.services.runs import (
     new_id,
 )
 from par_host.services.scopes import ALL_SCOPES, DEFAULT_SCOPE, AnyScope, check_name
-from par_host.services.server import ServerService
 from par_host.services.session_log import (
     LOG_VERSION,
     LogicalSession,
@@ -98,6 +81,7 @@ from par_host.services.session_log import (
     Surface,
     SurfaceIntent,
     TurnState,
+    TurnStatus,
     now_ms,
 )
 from par_host.services.session_query import (
@@ -127,9 +111,8 @@ from par_host.services.session_storage import (
     lease_lost,
 )
 from par_host.services.sessions import Damage, Imported, Projection, ProjectionPort, SessionService, SessionTip
-from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
-from par_host.services.tasks import TASK_TRANSITIONS, Task, TaskChanged, TaskRecord, TaskService, TaskState
-from par_host.services.tools import ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
+from par_host.services.tasks import TASK_TRANSITIONS, Task, TaskChanged, TaskRecord, TaskService, TaskStatus
+from par_host.services.tools import ApprovalSetting, ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
 from par_host.services.workflow_definition import Workflow, WorkflowStep
 from par_host.services.workflows import (
     StepState,
@@ -137,9 +120,57 @@ from par_host.services.workflows import (
     WorkflowRun,
     WorkflowService,
     WorkflowStarted,
+    WorkflowStatus,
     WorkflowStepEnded,
     WorkflowStepStarted,
 )
+
+if TYPE_CHECKING:
+    from par_host.blocking import BlockingHost
+    from par_host.explain import Setting
+    from par_host.services.bash import BashCommand, BashCompleted, BashInvoked, BashPolicy
+    from par_host.services.documents import DocumentLoader, DocumentPart, DocumentService, Ingested, Passage
+    from par_host.services.mcp import (
+        McpContent,
+        McpElicitation,
+        McpPrompt,
+        McpPromptRendered,
+        McpResource,
+        McpResourceRead,
+        McpServer,
+        McpServerFailed,
+        McpServerStarted,
+        McpServerStopped,
+        McpService,
+        McpToolCompleted,
+        McpToolInvoked,
+    )
+    from par_host.services.metrics import Health, MetricsService, Sample
+    from par_host.services.server import ServerService
+    from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
+else:  # what a default host does not need is imported on first use, to keep the start short
+    _LATER = {
+        "blocking": ("BlockingHost",),
+        "explain": ("Setting",),
+        "services.bash": ("Bash",),
+        "services.documents": ("Document", "Ingested", "Passage"),
+        "services.mcp": ("Mcp",),
+        "services.metrics": ("Health", "MetricsService", "Sample"),
+        "services.server": ("ServerService",),
+        "services.skills": ("Skill",),
+    }
+    """By module, how its names begin."""
+
+    def __getattr__(name):
+        for module, beginnings in _LATER.items():
+            if name.startswith(beginnings) and name in __all__:
+                globals()[name] = value = getattr(import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "ALL_SCOPES",
@@ -161,6 +192,8 @@ __all__ = [
     "ApprovalPolicy",
     "ApprovalRequested",
     "ApprovalService",
+    "ApprovalSetting",
+    "ApprovalStatus",
     "AttemptReset",
     "BashCommand",
     "BashCompleted",
@@ -178,6 +211,7 @@ __all__ = [
     "DocumentPart",
     "DocumentService",
     "EmbeddingProvider",
+    "ErrorCategory",
     "Event",
     "EventService",
     "Fault",
@@ -257,6 +291,7 @@ __all__ = [
     "SessionStorageReader",
     "SessionStorageWriter",
     "SessionTip",
+    "Setting",
     "ShutdownCompleted",
     "ShutdownInitiated",
     "Skill",
@@ -276,7 +311,7 @@ __all__ = [
     "TaskChanged",
     "TaskRecord",
     "TaskService",
-    "TaskState",
+    "TaskStatus",
     "TextDelta",
     "ToolCall",
     "ToolCompleted",
@@ -299,6 +334,7 @@ __all__ = [
     "TurnEnded",
     "TurnStarted",
     "TurnState",
+    "TurnStatus",
     "Usage",
     "Work",
     "Workflow",
@@ -306,6 +342,7 @@ __all__ = [
     "WorkflowRun",
     "WorkflowService",
     "WorkflowStarted",
+    "WorkflowStatus",
     "WorkflowStep",
     "WorkflowStepEnded",
     "WorkflowStepStarted",

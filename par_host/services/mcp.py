@@ -15,7 +15,7 @@ class McpServer:
     name: str
     transport: str
     """`stdio`, `http` or `sse`."""
-    state: str
+    status: str
     """`starting`, `ready`, `failed`, `stopped` or `disabled`."""
     error: ParError | None
     """Why it is `failed`."""

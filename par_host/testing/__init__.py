@@ -1,7 +1,7 @@
 """Fakes and contract suites, for applications and plugin authors."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from par_host.testing.scripted import ScriptedModel
 
@@ -47,8 +47,9 @@ _SUITES = {
     "WorkflowsContract": "workflows",
 }
 
+if not TYPE_CHECKING:  # so that a type checker still reports a name that is not here
 
-def __getattr__(name: str) -> Any:
-    if name not in _SUITES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_SUITES[name]}"), name)
+    def __getattr__(name):
+        if name not in _SUITES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_SUITES[name]}"), name)

@@ -42,7 +42,7 @@ class McpContract(ServiceContract):
     async def test_tools_are_offered(self, rig: _McpRig) -> None:
         host = await rig.started()
         tools = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit")}
-        found = [(it.name, it.transport, it.state, dict(it.tools)) for it in host.get(McpService).servers()]
+        found = [(it.name, it.transport, it.status, dict(it.tools)) for it in host.get(McpService).servers()]
         same(found, [("tiny", "stdio", "ready", tools)], "the servers")
         added, failed = (
             await host.tools.call("mcp__tiny__add", {"a": 2, "b": 3}),

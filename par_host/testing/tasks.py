@@ -17,7 +17,7 @@ ADD = Task(tool="add", args={"a": 1})
 
 async def outcome(host: Host, task: Task) -> tuple[str, Any]:
     ended = await host.tasks.wait((await host.tasks.submit(task)).id)
-    return ended.state, ended.error["code"] if ended.error else ended.output
+    return ended.status, ended.error["code"] if ended.error else ended.output
 
 
 class TasksContract(ServiceContract):
@@ -44,8 +44,8 @@ class TasksContract(ServiceContract):
             waiting = await host.tasks.wait("t", until=["waiting_input"])
             asked = await host.approvals.get(waiting.approvals[0])
             same((asked.prompt, tuple(asked.roles)), ("Ship {{it}}?", ("boss",)), "the question")
-            same(list(await host.tasks.list(state="waiting_input")), [waiting], "those that wait")
-            same(list(await host.tasks.list(state="suspended")), [], "those that are suspended")
+            same(list(await host.tasks.list(status="waiting_input")), [waiting], "those that wait")
+            same(list(await host.tasks.list(status="suspended")), [], "those that are suspended")
             await host.approvals.decide(asked.id, approve=True, by="ana", roles=["boss"], resume=True)
             same((await host.tasks.wait("t")).output["by"], "ana", "the decider")
 
@@ -110,15 +110,15 @@ class TasksContract(ServiceContract):
             for mode, *others in cases:
                 needs = {"dependency_mode": mode, "depends_on": tuple(others)}
                 await host.tasks.submit(ADD.model_copy(update=needs), id=" ".join((mode, *others)))
-            same([(await host.tasks.wait(id)).state for id in ("good", "bad")], ["completed", "failed"], "the first")
+            same([(await host.tasks.wait(id)).status for id in ("good", "bad")], ["completed", "failed"], "the first")
             for case, (before, _) in cases.items():
                 look = host.tasks.status if before == "pending" else host.tasks.wait
-                same((await look(" ".join(case))).state, before, f"{case} while one runs")
+                same((await look(" ".join(case))).status, before, f"{case} while one runs")
             work.opened.set()
             for case, (_, after) in cases.items():
                 ended = await host.tasks.wait(" ".join(case))
                 code = "dependency_failed" if after == "cancelled" else None
-                same((ended.state, ended.error and ended.error["code"]), (after, code), f"{case} in the end")
+                same((ended.status, ended.error and ended.error["code"]), (after, code), f"{case} in the end")
 
     @promises(LIMITS)
     async def test_retries_and_the_timeout(self, rig: Rig) -> None:
@@ -150,14 +150,14 @@ class TasksContract(ServiceContract):
             "pending": Task(tool="add", depends_on=("scheduled",)),
         }
         async with rig.host(tools=[work.add, work.wait]) as host:
-            for state, task in tasks.items():
-                await host.tasks.submit(task, id=state)
+            for status, task in tasks.items():
+                await host.tasks.submit(task, id=status)
             await host.tasks.wait("waiting_input", until=["waiting_input"])
             await until(lambda: work.waits)
-            for state in reversed(tasks):
-                same((await host.tasks.status(state)).state, state, "the state before")
-                same([await host.tasks.cancel(state) for _ in range(2)], [True, False], f"two cancels when {state}")
-                same((await host.tasks.status(state)).state, "cancelled", f"the state after {state}")
+            for status in reversed(tasks):
+                same((await host.tasks.status(status)).status, status, "the status before")
+                same([await host.tasks.cancel(status) for _ in range(2)], [True, False], f"two cancels when {status}")
+                same((await host.tasks.status(status)).status, "cancelled", f"the status after {status}")
             same((work.cancelled, list(await host.approvals.list())), (True, []), "the tool's end, and the approvals")
 
     @promises(ANNOUNCED)
@@ -167,5 +167,5 @@ class TasksContract(ServiceContract):
             host.events.subscribe(TaskChanged, seen.append, session_id="t", scope="ana")
             await host.tasks.submit(ADD, id="t", scope="ana")
             await host.tasks.wait("t", scope="ana")
-        states = [None, "pending", "scheduled", "running", "completed"]
-        same([(event.from_state, event.to_state) for event in seen], list(pairwise(states)), "the events")
+        statuses = [None, "pending", "scheduled", "running", "completed"]
+        same([(event.previous, event.status) for event in seen], list(pairwise(statuses)), "the events")

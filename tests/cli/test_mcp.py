@@ -37,8 +37,8 @@ def test_states_and_tools():
     assert (plain.code, as_json.code) == (0, 0)
     tools = [f"  {name}" for name in TOOLS]
     assert plain.out.splitlines() == ["tiny (stdio): ready, 4 tools", *tools, "off (stdio): disabled"]
-    tiny = {"name": "tiny", "transport": "stdio", "state": "ready", "error": None, "tools": TOOLS, "skipped": {}}
-    assert as_json.json == [tiny, {**tiny, "name": "off", "state": "disabled", "tools": {}}]
+    tiny = {"name": "tiny", "transport": "stdio", "status": "ready", "error": None, "tools": TOOLS, "skipped": {}}
+    assert as_json.json == [tiny, {**tiny, "name": "off", "status": "disabled", "tools": {}}]
 
 
 @pytest.mark.real
@@ -51,7 +51,7 @@ def test_a_failed_server_exits_1_and_cannot_drive_the_terminal():
     assert (first, second) == ("bad (stdio): failed", "tiny (stdio): ready, 4 tools")
     assert error.startswith("  error: ") and "title" in error
     assert (plain.out + plain.err).replace("\n", "").isprintable()
-    assert [(it["state"], it["error"] and it["error"]["code"]) for it in as_json.json] == [
+    assert [(it["status"], it["error"] and it["error"]["code"]) for it in as_json.json] == [
         ("failed", "mcp_unavailable"),
         ("ready", None),
     ]

@@ -31,9 +31,9 @@ def submit(id, line):
     assert (outcome.code, outcome.out) == (0, f"{id}\n"), outcome.err
 
 
-def reaches(id, state):
+def reaches(id, status):
     deadline = time.monotonic() + 30
-    while (record := par("task", "status", id, "--json").json)["state"] != state:
+    while (record := par("task", "status", id, "--json").json)["status"] != status:
         assert time.monotonic() < deadline, record
         time.sleep(0.03)
     return record
@@ -44,12 +44,12 @@ def test_submit_only_stores():
     submit("b", "--workflow greet --input name=Bo --at 2100-01-01T00:00Z --depends-on a --scope ana")
     assert not Path("paid").exists()
     listed = {record["id"]: record for record in par("task", "list", "--json").json}
-    assert (listed["a"]["state"], listed["a"]["task"]["priority"]) == ("scheduled", 7)
-    assert (listed["b"]["state"], listed["b"]["task"]["start_at"]) == ("pending", 4102444800000)
-    assert "tool pay" in par("task", "list", "--state", "scheduled").out
+    assert (listed["a"]["status"], listed["a"]["task"]["priority"]) == ("scheduled", 7)
+    assert (listed["b"]["status"], listed["b"]["task"]["start_at"]) == ("pending", 4102444800000)
+    assert "tool pay" in par("task", "list", "--status", "scheduled").out
     assert "a (all_success)" in par("task", "status", "b").out
     assert "no task 'a'" in par("task", "cancel", "a", "--scope", "bo").err
-    assert par("task", "cancel", "a", "--json").json["state"] == "cancelled"
+    assert par("task", "cancel", "a", "--json").json["status"] == "cancelled"
     assert "Nothing changed" in par("task", "cancel", "a").err
 
 
@@ -98,7 +98,7 @@ def test_tasks_outlive_a_killed_worker():
         Path("hold").touch()
         submit("stuck", "--tool pay --input name=stuck")
         wait_for("stuck")
-        assert par("task", "cancel", "stuck", "--json").json["state"] == "cancelled"
+        assert par("task", "cancel", "stuck", "--json").json["status"] == "cancelled"
         worker.terminate()
         assert "[task] last completed" in worker.communicate(timeout=30)[1].decode()
     assert [Path(name).read_text() for name in ("paid", "looked", "shipped")] == ["x", "xx", "x"]

@@ -57,7 +57,7 @@ async def test_without_processes_stdio_is_unsupported_and_the_rest_runs():
         async with host_of(s=raw(), off=raw(disabled=True)) as host:
             mcp = host.get(McpService)
             server, off = mcp.servers()
-            assert (server.state, server.error.code, off.state) == ("failed", "unsupported", "disabled")
+            assert (server.status, server.error.code, off.status) == ("failed", "unsupported", "disabled")
             for name, code in ("s", "unsupported"), ("off", "mcp_unavailable"), ("t", "unknown_server"):
                 with pytest.raises(ParError) as caught:
                     await mcp.prompts(name)

@@ -52,7 +52,7 @@ async def test_a_wrapped_server_that_ignores_eof_and_term_is_killed():
         [pid] = noted("pids")
         assert running(pid)
     await until(lambda: not running(pid))
-    assert sorted(noted("endings")) == ["EOF", "TERM"] and mcp.servers()[0].state == "stopped"
+    assert sorted(noted("endings")) == ["EOF", "TERM"] and mcp.servers()[0].status == "stopped"
 
 
 async def test_a_server_does_not_outlive_a_killed_host():
@@ -86,7 +86,7 @@ async def test_servers_that_fail_to_start_are_named_and_the_rest_run():
     silent = {"command": "sleep", "args": ["60"], "start_timeout": 0.1, "stop_timeout": 0.1}
     async with host_of(early=early, silent=silent, absent={"command": "./absent"}, good=raw()) as host:
         *failed, good = host.get(McpService).servers()
-        assert [server.state for server in (*failed, good)] == ["failed"] * 3 + ["ready"]
+        assert [server.status for server in (*failed, good)] == ["failed"] * 3 + ["ready"]
         causes = "'early'.*code 3.*no licence", "'silent'.*start_timeout", "'absent'.*No such file"
         for server, cause in zip(failed, causes, strict=True):
             assert re.search(cause, server.error.message)
@@ -216,7 +216,7 @@ async def test_a_pasted_file_and_the_servers_surroundings(encoding, monkeypatch)
     }
     Path("conf/mcp.json").write_text(json.dumps({"mcpServers": servers}, indent=2), encoding, newline="\r\n")
     async with Host.from_dict({"plugins": {"mcp": {"file": "conf/mcp.json"}}}) as host:
-        states = [(server.transport, server.state) for server in host.get(McpService).servers()]
+        states = [(server.transport, server.status) for server in host.get(McpService).servers()]
         seen = json.loads((await host.tools.call("mcp__s__env")).content)
     assert states == [("stdio", "ready"), ("http", "disabled")]
     assert seen["env"]["PORT"] == "80" and "PATH" in seen["env"] and "HOST_ONLY" not in seen["env"]

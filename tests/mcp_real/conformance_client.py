@@ -16,7 +16,7 @@ async def main(url):
     async with Host.from_dict(tree) as host:
         host.get(McpService).on_elicitation(lambda form: {})
         [server] = host.get(McpService).servers()
-        assert server.state == "ready", server
+        assert server.status == "ready", server
         for name, original in server.tools.items():
             result = await host.tools.call(name, ARGUMENTS.get(original))
             assert not result.is_error, result

@@ -26,7 +26,7 @@ async def serving(name, argument, model=None):
         "agents": {"a": {"model": "mock/m", "tools": [f"mcp__{name}__*"]}},
     }
     async with Host.from_dict(tree, instances={"providers.mock": model or ScriptedModel()}) as host:
-        assert [(it.state, it.error, it.skipped) for it in host.get(McpService).servers()] == [("ready", None, {})]
+        assert [(it.status, it.error, it.skipped) for it in host.get(McpService).servers()] == [("ready", None, {})]
         pid = int(Path("pid").read_text())
         os.kill(pid, 0)
         yield host

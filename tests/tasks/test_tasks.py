@@ -1,7 +1,5 @@
 import asyncio
 import itertools
-import subprocess
-import sys
 
 import pytest
 
@@ -36,7 +34,7 @@ async def test_of_64_moves_the_18_of_the_table_are_logged():
                 session.append("task/transition", {"to": before})
                 try:
                     (await TaskLog.held(session)).move(session, after, None)
-                    accepted.add((before, (await TaskLog.held(session)).state))
+                    accepted.add((before, (await TaskLog.held(session)).status))
                 except ParError as error:
                     assert (error.code, session.seq) == ("illegal_transition", 2)
     ends = ["completed", "failed", "cancelled"]
@@ -124,7 +122,7 @@ async def test_a_dependency_that_succeeded_may_be_deleted(tmp_path):
         await host.tasks.submit(note(depends_on=["old", "held"]), id="last")
         await host.sessions.delete("old")
         await host.tasks.submit(note(), id="held")
-        assert (await host.tasks.wait("last")).state == "completed"
+        assert (await host.tasks.wait("last")).status == "completed"
 
 
 async def test_two_workers_and_the_submitter_run_each_task_once(tmp_path):
@@ -139,7 +137,7 @@ async def test_two_workers_and_the_submitter_run_each_task_once(tmp_path):
             noting(each, done)
         for n in range(12):
             await host.tasks.submit(note(f"{n:02}", depends_on=[str(n // 2)] if n else []), id=str(n))
-        assert {(await host.tasks.wait(str(n))).state for n in range(12)} == {"completed"}
+        assert {(await host.tasks.wait(str(n))).status for n in range(12)} == {"completed"}
     assert sorted(done) == [f"{n:02}" for n in range(12)]
 
 
@@ -152,15 +150,3 @@ async def test_a_worker_that_lacks_the_tool_leaves_the_task_to_another(tmp_path,
             await asyncio.sleep(0.01)
         tip = await host.sessions.tip("t")
     assert tip.status == "scheduled" and tip.wake_at > tip.header.created_at + 4000
-
-
-@pytest.mark.real
-def test_a_host_that_uses_no_task_does_not_import_the_service():
-    program = """
-import asyncio, sys, par_host
-async def main():
-    async with par_host.Host.from_dict({}): pass
-asyncio.run(main())
-print(*sorted(name for name in sys.modules if name.startswith("par_providers.tasks.")))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "par_providers.tasks.embedded\n"

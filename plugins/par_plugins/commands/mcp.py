@@ -1,4 +1,4 @@
-"""List the MCP servers, with their states and tools.
+"""List the MCP servers, with their statuses and tools.
 
 It connects to each, so it runs the programs that the composition names. It exits 1 if a server failed.
 """
@@ -17,9 +17,9 @@ from par_plugins.support.terminal import count, note
 
 def configure(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    summary = "Connect to each server, and show its state and tools."
+    summary = "Connect to each server, and show its status and tools."
     listing = actions.add_parser("list", help=summary, description=summary)
-    listing.add_argument("--json", action="store_true", help="print name, transport, state, error, tools and skipped")
+    listing.add_argument("--json", action="store_true", help="print name, transport, status, error, tools and skipped")
 
 
 async def run(invocation: Invocation) -> int:
@@ -32,7 +32,7 @@ async def run(invocation: Invocation) -> int:
     else:
         for server in servers:
             print(_describe(server), file=invocation.stdout)
-    return 1 if any(server.state == "failed" for server in servers) else 0
+    return 1 if any(server.status == "failed" for server in servers) else 0
 
 
 async def _servers(invocation: Invocation) -> Sequence[McpServer]:
@@ -40,7 +40,7 @@ async def _servers(invocation: Invocation) -> Sequence[McpServer]:
     if not any(mount.provides == "mcp" for mount in host.mounts):
         return ()
     async with host:
-        while any(server.state == "starting" for server in host.get(McpService).servers()):
+        while any(server.status == "starting" for server in host.get(McpService).servers()):
             await asyncio.sleep(0.02)
         return host.get(McpService).servers()
 
@@ -56,9 +56,9 @@ def _plain(server: McpServer) -> dict[str, object]:
 
 
 def _describe(server: McpServer) -> str:
-    tally = f", {count(len(server.tools), 'tool')}" if server.state == "ready" else ""
+    tally = f", {count(len(server.tools), 'tool')}" if server.status == "ready" else ""
     lines = [
-        f"{server.name} ({server.transport}): {server.state}{tally}",
+        f"{server.name} ({server.transport}): {server.status}{tally}",
         *([f"error: {server.error}"] if server.error else []),
         *server.tools,
         *(f"skipped {name}: {reason}" for name, reason in server.skipped.items()),

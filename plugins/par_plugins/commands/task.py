@@ -51,7 +51,7 @@ def configure(parser: ArgumentParser) -> None:
     sub.add_argument("--wait", action="store_true", help="run it here until it ends or waits, and print its output")
 
     sub = add("list", _list)
-    sub.add_argument("--state", choices=tuple(TASK_TRANSITIONS))
+    sub.add_argument("--status", choices=tuple(TASK_TRANSITIONS))
     sub.add_argument("--limit", metavar="N", type=at_least(1), default=50, help="how many (default: 50)")
     add("status", _status).add_argument("id", metavar="ID")
     add("cancel", _cancel).add_argument("id", metavar="ID")
@@ -76,13 +76,13 @@ async def _submit(invocation: Invocation) -> int:
     if not args.wait:
         if not args.json:
             say(invocation, printable(record.id))
-        note(f"It is {record.state}.{'' if record.ended_at else ' `par worker` runs it.'}")
+        note(f"It is {record.status}.{'' if record.ended_at else ' `par worker` runs it.'}")
         return 0
     if record.ended_at is None:
         _tell_waiting(invocation, record)
         return 3
-    if record.state != "completed":
-        note(f"par: The task is {record.state}. {record.error['message'] if record.error else ''}".rstrip())
+    if record.status != "completed":
+        note(f"par: The task is {record.status}. {record.error['message'] if record.error else ''}".rstrip())
         return 1
     if not args.json and (output := record.output) is not None:
         text = output if isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)
@@ -94,12 +94,12 @@ async def _list(invocation: Invocation) -> None:
     """List the tasks, the newest first."""
     args = invocation.args
     async with whole_host(invocation, warn=False) as host:
-        found = await host.tasks.list(scope=args.scope, state=args.state, limit=args.limit)
+        found = await host.tasks.list(scope=args.scope, status=args.status, limit=args.limit)
     if args.json:
         invocation.print_json(list(found))
     elif found:
-        rows = [(r.id, r.state, str(r.task.priority), _work(r.task), r.scope, local_time(r.created_at)) for r in found]
-        say(invocation, table([("TASK", "STATE", "PRIORITY", "WORK", "SCOPE", "CREATED"), *rows]))
+        rows = [(r.id, r.status, str(r.task.priority), _work(r.task), r.scope, local_time(r.created_at)) for r in found]
+        say(invocation, table([("TASK", "STATUS", "PRIORITY", "WORK", "SCOPE", "CREATED"), *rows]))
     else:
         note("There are no such tasks.")
     if len(found) == args.limit:
@@ -116,7 +116,7 @@ async def _status(invocation: Invocation) -> None:
     task = record.task
     facts = {
         "Task": record.id,
-        "State": record.state,
+        "Status": record.status,
         "Work": _work(task),
         "Priority": str(task.priority),
         "Scope": record.scope,
@@ -140,7 +140,7 @@ async def _cancel(invocation: Invocation) -> None:
     async with whole_host(invocation, warn=False) as host:
         cancelled = await host.tasks.cancel(args.id, scope=args.scope)
         record = await host.tasks.status(args.id, scope=args.scope)
-    note(f"{record.id} is cancelled." if cancelled else f"{record.id} had ended ({record.state}). Nothing changed.")
+    note(f"{record.id} is cancelled." if cancelled else f"{record.id} had ended ({record.status}). Nothing changed.")
     if args.json:
         invocation.print_json(record)
 

@@ -51,7 +51,7 @@ def report(ctx: Context) -> None:
         elif isinstance(event, WorkflowEnded):
             note(f"[workflow] {event.run_id} {'left unfinished' if event.status == 'running' else event.status}")
         elif isinstance(event, TaskChanged):
-            note(f"[task] {event.session_id} {event.to_state}")
+            note(f"[task] {event.session_id} {event.status}")
 
     for kind in (TurnStarted, TurnEnded, WorkflowStarted, WorkflowEnded, TaskChanged):
         ctx.events.subscribe(kind, tell)

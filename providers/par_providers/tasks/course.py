@@ -1,9 +1,9 @@
-"""Taking a task from state to state, under its lease."""
+"""Taking a task from status to status, under its lease."""
 
 from collections.abc import Callable
 from typing import Any
 
-from par_host import Context, LogicalSession, ParError, TaskChanged, TaskState, WorkflowRun, now_ms
+from par_host import Context, LogicalSession, ParError, TaskChanged, TaskStatus, WorkflowRun, now_ms
 from par_providers.support.waking import later, logger
 from par_providers.tasks import dependencies, work
 from par_providers.tasks.log import TaskLog, if_free
@@ -17,21 +17,21 @@ class Course:
         """Do all that is due and is not the work itself. Gives whether that is due."""
         if log.has_ended:
             await self._release(session, log)
-        elif log.state == "pending":
+        elif log.status == "pending":
             if met := await dependencies.are_met(self._sessions, session, log):
                 await self._move(session, log, "scheduled", max(log.start_at, now_ms()))
             elif met is False:
                 cause = f"Its dependencies can no longer meet {log.task.dependency_mode}."
                 error = {"category": "cancelled", "code": "dependency_failed", "message": cause}
                 await self._end(session, log, "cancelled", error=error)
-        return not log.has_ended and log.state != "pending" and log.start_at <= now_ms()
+        return not log.has_ended and log.status != "pending" and log.start_at <= now_ms()
 
     async def run(self, session: LogicalSession, log: TaskLog) -> None:
         """Until it has ended or waits. Meanwhile it, or its ticket, stays due."""
         workflows = work.workflows_of(self._ctx)
         if not (begun := await self._find_run(log)):
             await work.check(workflows, log.task)  # a host that lacks a name leaves the task to one that has it
-        if log.state != "running":
+        if log.status != "running":
             await self._move(session, log, "running", session.wake_at and now_ms())
         # A run keeps its definition, whatever has become of today's.
         plan = (begun.workflow, log.task.inputs) if begun and log.task.workflow else work.plan(workflows, log.task)
@@ -56,7 +56,7 @@ class Course:
     async def cancel(self, log: TaskLog) -> bool:
         """Whoever runs the task has its lease, and lets go when the run is cancelled."""
         while not log.has_ended:
-            if log.state == "running":
+            if log.status == "running":
                 await self._cancel_run(log)
             async with if_free(self._sessions, log.header) as session:
                 if session and not (log := await TaskLog.held(session)).has_ended:
@@ -68,16 +68,16 @@ class Course:
                         await self._end(session, log, "cancelled")
             if session is None:
                 log = await TaskLog.read(self._sessions, log.header.id, log.header.scope)
-        return log.state == "cancelled"
+        return log.status == "cancelled"
 
-    def announce(self, log: TaskLog, before: TaskState | None) -> None:
+    def announce(self, log: TaskLog, before: TaskStatus | None) -> None:
         if self._ctx.events.wants(TaskChanged):
             named: dict[str, Any] = {
                 "session_id": log.header.id,
                 "scope": log.header.scope,
                 "run_id": log.record.run_id,
             }
-            self._ctx.events.publish(TaskChanged(**named, from_state=before, to_state=log.state))
+            self._ctx.events.publish(TaskChanged(**named, previous=before, status=log.status))
         self._changed(log)
 
     async def _cancel_run(self, log: TaskLog) -> None:
@@ -97,9 +97,9 @@ class Course:
         await self._end(session, log, run.status, output=run.output, error=run.error)
         return True
 
-    async def _end(self, session: LogicalSession, log: TaskLog, state: TaskState, **facts: Any) -> None:
+    async def _end(self, session: LogicalSession, log: TaskLog, status: TaskStatus, **facts: Any) -> None:
         try:
-            await self._move(session, log, state, now_ms(), **facts)
+            await self._move(session, log, status, now_ms(), **facts)
         except ParError as error:
             if error.code != "event_too_large":
                 raise
@@ -111,13 +111,13 @@ class Course:
         if session.wake_at is not None:
             if await dependencies.release(self._sessions, log.header):
                 self._nudge()
-            session.append("worker/done", {}, status=log.state)
+            session.append("worker/done", {}, status=log.status)
 
     async def _move(
-        self, session: LogicalSession, log: TaskLog, state: TaskState, wake_at: int | None, **facts: Any
+        self, session: LogicalSession, log: TaskLog, status: TaskStatus, wake_at: int | None, **facts: Any
     ) -> None:
-        before = log.state
-        log.move(session, state, wake_at, **facts)
+        before = log.status
+        log.move(session, status, wake_at, **facts)
         await self._sessions.flush(session)
         self.announce(log, before)
 

@@ -7,7 +7,7 @@ list. So one of them sees the other. Each stays due until its part is done, so a
 from par_host import TASK_TRANSITIONS, LogicalSession, ParError, SessionHeader, SessionService, SessionTip, Task, now_ms
 from par_providers.tasks.log import KIND, TaskLog, derived_id, if_free
 
-_ENDED = [state for state, targets in TASK_TRANSITIONS.items() if not targets]
+_ENDED = [status for status, targets in TASK_TRANSITIONS.items() if not targets]
 
 
 async def bind(sessions: SessionService, task: Task, id: str, scope: str) -> dict[str, int]:

@@ -17,7 +17,7 @@ from par_host import (
     SessionService,
     Task,
     TaskRecord,
-    TaskState,
+    TaskStatus,
 )
 
 KIND = "task"
@@ -55,24 +55,24 @@ class TaskLog:
         return cls(session.header, await session.snapshot_events())
 
     @property
-    def state(self) -> TaskState:
-        return self.record.state
+    def status(self) -> TaskStatus:
+        return self.record.status
 
     @property
     def has_ended(self) -> bool:
-        return not TASK_TRANSITIONS[self.state]
+        return not TASK_TRANSITIONS[self.status]
 
     @property
     def run_id(self) -> str:
         return derived_id("wf", self.header)
 
-    def move(self, session: LogicalSession, state: TaskState, wake_at: int | None, **facts: Any) -> None:
-        """The only way to another state."""
-        if state not in TASK_TRANSITIONS[self.state]:
-            cause = f"The task {self.header.id!r} cannot go from {self.state} to {state}."
+    def move(self, session: LogicalSession, status: TaskStatus, wake_at: int | None, **facts: Any) -> None:
+        """The only way to another status."""
+        if status not in TASK_TRANSITIONS[self.status]:
+            cause = f"The task {self.header.id!r} cannot go from {self.status} to {status}."
             raise ParError(cause, category="internal", code="illegal_transition")
-        data = {"from": self.state, "to": state, **facts}
-        self.apply(session.append("task/transition", data, status=session_status(state), wake_at=wake_at))
+        data = {"from": self.status, "to": status, **facts}
+        self.apply(session.append("task/transition", data, status=session_status(status), wake_at=wake_at))
 
     def apply(self, event: SessionEvent) -> None:
         data = event.data
@@ -83,7 +83,7 @@ class TaskLog:
             started_at = self.record.started_at or (event.time if data["to"] == "running" else None)
             self.record = replace(
                 self.record,
-                state=data["to"],
+                status=data["to"],
                 started_at=started_at,
                 ended_at=None if TASK_TRANSITIONS[data["to"]] else event.time,
                 run_id=self.run_id if started_at else None,
@@ -94,9 +94,9 @@ class TaskLog:
             )
 
 
-def session_status(state: str) -> str:
+def session_status(status: str) -> str:
     """A decision or a resolve wakes only a session that is "waiting"."""
-    return "waiting" if state in ("waiting_input", "suspended") else state
+    return "waiting" if status in ("waiting_input", "suspended") else status
 
 
 def derived_id(prefix: str, task: SessionHeader) -> str:

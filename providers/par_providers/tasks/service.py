@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from par_host import (
@@ -16,12 +15,13 @@ from par_host import (
     ParError,
     Task,
     TaskRecord,
-    TaskState,
+    TaskStatus,
     check_name,
     new_id,
     now_ms,
 )
-from par_providers.support.waking import Claimer, logger
+from par_providers.support.listing import listed
+from par_providers.support.waking import Claimer
 from par_providers.tasks import dependencies, work
 from par_providers.tasks.course import Course
 from par_providers.tasks.log import KIND, TaskLog, session_status
@@ -60,11 +60,11 @@ class Tasks:
     async def status(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
         return (await TaskLog.read(self._sessions, id, scope)).record
 
-    async def wait(self, id: str, *, until: Collection[TaskState] = (), scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
-        _check_states(states := [until] if isinstance(until, str) else until)
+    async def wait(self, id: str, *, until: Collection[TaskStatus] = (), scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
+        _check_statuses(statuses := [until] if isinstance(until, str) else until)
         self._waiters.setdefault(check_name("task id", id), set()).add(changed := asyncio.Event())
         try:
-            while (record := await self.status(id, scope=scope)).ended_at is None and record.state not in states:
+            while (record := await self.status(id, scope=scope)).ended_at is None and record.status not in statuses:
                 if self.claimer.stopping:
                     cause, remedy = "The host is shutting down.", "The task is stored: wait on a running host."
                     raise ParError(cause, category="cancelled", code="host_stopping", retryable=True, remedy=remedy)
@@ -83,29 +83,16 @@ class Tasks:
         return not log.has_ended and await self._course.cancel(log)
 
     async def list(
-        self, *, scope: AnyScope = DEFAULT_SCOPE, state: TaskState | None = None, limit: int = 50
+        self, *, scope: AnyScope = DEFAULT_SCOPE, status: TaskStatus | None = None, limit: int = 50
     ) -> Sequence[TaskRecord]:
-        if self._ctx.session_query is None:
-            message = "Tasks cannot be listed without the session_query service."
-            raise ParError(message, category="unsupported", remedy="Enable [services.session_query].")
         _check_states([] if state is None else [state])
+
+        async def read(id: str) -> TaskRecord | None:
+            record = await self.status(id, scope=scope)
+            return record if state in (None, record.state) else None
+
         request = ListSessions(scope=scope, kind=KIND, status=state and session_status(state), limit=limit)
-        found: list[TaskRecord] = []
-        while True:
-            page = await self._ctx.session_query.query(request)
-            for info in page.items:
-                try:
-                    record = await self.status(info.id, scope=scope)
-                except ParError as error:
-                    if error.code not in ("task_not_found", "session_corrupt", "unsupported_format"):
-                        raise
-                    logger.warning("A task is left out of the list: %s", error)
-                    continue
-                if state in (None, record.state):
-                    found.append(record)
-            if len(found) >= limit or page.cursor is None:
-                return found[:limit]
-            request = replace(request, cursor=page.cursor)
+        return await listed(self._ctx, "task", request, read, gone=["task_not_found"])
 
     async def _store(self, task: Task, id: str, scope: str) -> None:
         await work.check(work.workflows_of(self._ctx), task)
@@ -130,10 +117,10 @@ class Tasks:
             waiter.set()
 
 
-def _check_states(states: Collection[str]) -> None:
-    for state in states:
-        if state not in TASK_TRANSITIONS:
-            raise ParError.unknown("state", str(state), TASK_TRANSITIONS)
+def _check_statuses(statuses: Collection[str]) -> None:
+    for status in statuses:
+        if status not in TASK_TRANSITIONS:
+            raise ParError.unknown("status", str(status), TASK_TRANSITIONS)
 
 
 def _taken(id: str) -> ParError:
