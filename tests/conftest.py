@@ -1,15 +1,30 @@
 import pytest
 
+GROUPS = {
+    "installs": ("test_packaging.py", "extras/", "examples/test_installed.py"),  # they share a wheel and a venv
+    "plugin_check": ("cli/test_plugin_check.py",),  # they share an index
+    "local_model": ("local/",),  # one model in memory at a time
+}
+"""The `real` tests under these paths run in one worker."""
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that need real components")
 
 
+def turn(item):
+    """Long groups go first, and single tests fill the gaps. The model may still be downloading, so its group waits."""
+    group = item.get_closest_marker("xdist_group")
+    return (0, group.args[0] == "local_model", group.args[0]) if group else (1,)
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("real") and item.path.parent.name == "local":
-            item.add_marker(pytest.mark.xdist_group("local_model"))  # one at a time: a real model wants every core
+        for group, paths in GROUPS.items():
+            if item.nodeid.removeprefix("tests/").startswith(paths) and item.get_closest_marker("real"):
+                item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=turn)
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real")])
         items[:] = [item for item in items if not item.get_closest_marker("real")]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import tarfile
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from support.packaging import built_wheel, call, empty_venv, fresh_clone, wheel_venv
+from support.packaging import built_wheel, call, fresh_clone, uv_venv, wheel_venv
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
@@ -60,7 +61,7 @@ def test_the_wheel_works(tmp_path_factory, with_key):
 
 
 def test_an_install_from_git_works(tmp_path_factory, with_key):
-    venv = empty_venv(tmp_path_factory).install(f"git+{fresh_clone(tmp_path_factory).as_uri()}")
+    venv = uv_venv(tmp_path_factory, f"git+{fresh_clone(tmp_path_factory).as_uri()}")
     venv.run("par", "init", env=with_key)
     assert venv.run("par", "run", QUESTION, env=with_key).stdout == "7006652\n"
 
@@ -76,6 +77,14 @@ def test_the_wheel_holds_every_source_file(tmp_path_factory):
     files = {path.relative_to(top.parent).as_posix() for top in packages for path in top.rglob("*") if path.is_file()}
     with zipfile.ZipFile(built_wheel(tmp_path_factory)) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == files
+    assert {f"{top.name}/py.typed" for top in packages} <= files
+
+
+def test_the_source_distribution_holds_no_half_of_the_tests(tmp_path_factory):
+    [sdist] = built_wheel(tmp_path_factory).parent.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        tops = {name.split("/")[1] for name in archive.getnames() if "/" in name}
+    assert {"README.md", "pyproject.toml", "par_host"} <= tops and "tests" not in tops
 
 
 def test_the_base_install_is_light(tmp_path_factory):

@@ -7,11 +7,11 @@ import tomllib
 
 import pytest
 
-from support.packaging import ROOT, built_wheel, empty_venv
+from support.packaging import ROOT, built_wheel, uv_venv
 from support.postgres import postgres_dsn
 from support.redis import redis_program, redis_server
 
-pytestmark = [pytest.mark.real, pytest.mark.timeout(600), pytest.mark.xdist_group("examples")]
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 EXAMPLES = ROOT / "examples"
 
 
@@ -28,11 +28,8 @@ def venv(tmp_path_factory):
             *project["dependencies"],
             *project["optional-dependencies"]["test"],
         }
-    venv = empty_venv(tmp_path_factory)
-    host = f"{built_wheel(tmp_path_factory)}[postgres]"
-    venv.install("--no-compile", "--constraint", ROOT / "constraints.txt", host, *needs - {"par-host"})
-    venv.run("pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, *sources)
-    return venv.install("--no-index", "--no-deps", *folder.glob("*.whl"))
+    venv = uv_venv(tmp_path_factory, f"{built_wheel(tmp_path_factory)}[postgres]", *needs - {"par-host"})
+    return venv.install("--no-index", "--no-deps", "--no-build-isolation", *sources)
 
 
 def own_tests(venv, name, **env):

@@ -9,6 +9,7 @@ from functools import wraps
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+UV = Path(sys.executable).with_name("uv")
 
 
 def call(*command, check=True, env=None, **settings):
@@ -28,14 +29,23 @@ class Venv:
         return call(self.folder / "bin" / program, *words, **settings)
 
     def install(self, *requirements):
-        self.run("pip", "install", "--quiet", *requirements)
+        call(UV, "pip", "install", "--quiet", "--python", self.folder, *requirements)
         return self
 
 
-def empty_venv(factory):
-    folder = factory.mktemp("venv")
-    call(sys.executable, "-m", "venv", folder)
-    return Venv(folder)
+def pip_venv(factory, requirement):
+    """As the README has a user do it."""
+    venv = Venv(factory.mktemp("venv"))
+    call(sys.executable, "-m", "venv", venv.folder)
+    venv.run("pip", "install", "--quiet", requirement)
+    return venv
+
+
+def uv_venv(factory, *requirements, constraints=ROOT / "constraints.txt"):
+    """Many times quicker, from uv's cache."""
+    venv = Venv(factory.mktemp("venv"))
+    call(UV, "venv", "--no-project", "--python", sys.executable, venv.folder)
+    return venv.install("--constraint", constraints.as_uri(), *requirements)
 
 
 def fresh_clone(factory):
@@ -70,12 +80,12 @@ def _once(make):
 def built_wheel(factory):
     """Built from the source distribution, so that a file missing from either shows."""
     folder = factory.mktemp("dist")
-    call(sys.executable, "-m", "build", "--outdir", folder, fresh_clone(factory))
+    call(sys.executable, "-m", "build", "--installer", "uv", "--outdir", folder, fresh_clone(factory))
     [wheel] = folder.glob("*.whl")
     return wheel
 
 
 @_once
 def wheel_venv(factory):
-    """The wheel with no extra. It is shared, so to install more use `empty_venv(...).install(built_wheel(...))`."""
-    return empty_venv(factory).install(built_wheel(factory))
+    """The wheel with no extra. It is shared, so to install more use `uv_venv`."""
+    return pip_venv(factory, built_wheel(factory))
