@@ -145,7 +145,7 @@ async def test_the_cache_is_bounded_across_scopes(monkeypatch):
         await host.memory.upsert_many(Memory(str(n), "abc", scope=str(n)) for n in range(10))
         for n in [*range(10), 0]:
             assert await found(host, "a", scope=str(n), mode="vector") == [str(n)]
-        assert 0 < sum(copy.matrix.nbytes for copy in host.memory._store._vectors._copies.values()) <= 500
+        assert 0 < sum(copy.matrix.nbytes for copy in host.memory.load()._store._vectors._copies.values()) <= 500
 
 
 async def test_a_model_may_be_added_removed_and_changed():

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import Any
 
 from par_host import AnyScope, Context, ListSessions, LogicalSession, ParError, SessionHeader
 from par_providers.approvals.record import Record, fold
+from par_providers.support.listing import listed
 
 KIND = "approval"
 logger = logging.getLogger("par_host.approvals")
@@ -58,25 +58,9 @@ class Ledger:
                 raise _not_found(id) from None
             raise
 
-    async def each(self, scope: AnyScope, *, waiting: bool) -> AsyncIterator[Record]:
-        """A damaged one hides no other."""
-        if self._ctx.session_query is None:
-            message = "Approvals cannot be listed without the session_query service."
-            raise ParError(message, category="unsupported", remedy="Enable [services.session_query].")
+    async def all(self, scope: AnyScope, *, waiting: bool) -> list[Record]:
         request = ListSessions(scope=scope, kind=KIND, status="waiting" if waiting else None, limit=1000)
-        while True:
-            page = await self._ctx.session_query.query(request)
-            for info in page.items:
-                try:
-                    if record := await self.find(info.id, scope):
-                        yield record
-                except ParError as error:
-                    if error.code not in ("session_corrupt", "unsupported_format"):
-                        raise
-                    logger.warning("An approval is left out of the list: %s", error)
-            if page.cursor is None:
-                return
-            request = replace(request, cursor=page.cursor)
+        return await listed(self._ctx, "approval", request, lambda id: self.find(id, scope), every_page=True)
 
 
 def write(session: LogicalSession, record: Record, type: str, data: dict[str, Any], wake_at: int | None = None) -> None:

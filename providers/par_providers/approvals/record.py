@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from par_host import Approval, ApprovalPolicy, ParError, SessionEvent, SessionHeader, ToolRequest, now_ms
+from par_providers.support.json_schema import validator_for
 
 
 def id_of(call_id: str) -> str:
@@ -105,13 +106,8 @@ class Record:
 
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         """The first decision is final, so a slip in it must be caught before it counts."""
-        import jsonschema_rs
-
-        def refuse(uri: str) -> Any:
-            raise ValueError(f"{uri} lies outside the schema")
-
         try:
-            errors = list(jsonschema_rs.validator_for(self.parameters or {}, retriever=refuse).iter_errors(arguments))
+            errors = list(validator_for(self.parameters or {}).iter_errors(arguments))
         except ValueError:  # no usable schema; the tool path checks again anyway
             return
         if errors:

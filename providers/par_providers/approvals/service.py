@@ -77,7 +77,7 @@ class Approvals:
     async def list(
         self, *, scope: AnyScope = DEFAULT_SCOPE, session_id: str | None = None, pending: bool = True
     ) -> Sequence[Approval]:
-        found = [record.shown async for record in self._ledger.each(scope, waiting=pending)]
+        found = [record.shown for record in await self._ledger.all(scope, waiting=pending)]
         wanted = (a for a in found if session_id in (None, a.session_id) and (a.status == "pending" or not pending))
         return sorted(wanted, key=lambda approval: (approval.created_at, approval.id))
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from par_host import ParError
+from par_providers.support.json_schema import validator_for
 
 
 class Misfit(Exception):
@@ -84,12 +85,7 @@ def _of_type(kind: Any) -> Output:
 
 @lru_cache(maxsize=256)
 def _of_schema(schema: str) -> Output:
-    import jsonschema_rs
-
-    def refuse(uri: str) -> Any:
-        raise ValueError(f"{uri} lies outside the schema")
-
-    validator = jsonschema_rs.validator_for(json.loads(schema), retriever=refuse)
+    validator = validator_for(json.loads(schema))
 
     def validate(text: str) -> Any:
         value = from_json(text)

@@ -85,13 +85,13 @@ class Tasks:
     async def list(
         self, *, scope: AnyScope = DEFAULT_SCOPE, status: TaskStatus | None = None, limit: int = 50
     ) -> Sequence[TaskRecord]:
-        _check_states([] if state is None else [state])
+        _check_statuses([] if status is None else [status])
 
         async def read(id: str) -> TaskRecord | None:
             record = await self.status(id, scope=scope)
-            return record if state in (None, record.state) else None
+            return record if status in (None, record.status) else None
 
-        request = ListSessions(scope=scope, kind=KIND, status=state and session_status(state), limit=limit)
+        request = ListSessions(scope=scope, kind=KIND, status=status and session_status(status), limit=limit)
         return await listed(self._ctx, "task", request, read, gone=["task_not_found"])
 
     async def _store(self, task: Task, id: str, scope: str) -> None:

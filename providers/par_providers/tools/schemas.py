@@ -3,13 +3,14 @@
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from par_host import ParError
+from par_providers.support.json_schema import validator_for
 from par_providers.tools.signature import Signature
 
 _SHOWN = 10
@@ -67,13 +68,11 @@ class DerivedSchema:
 
 class GivenSchema:
     def __init__(self, signature: Signature, schema: Mapping[str, Any]) -> None:
-        import jsonschema_rs
-
         self._signature = signature
         self.json: dict[str, Any] = json.loads(json.dumps(schema, allow_nan=False, default=dict))
         if not isinstance(self.json, dict) or self.json.setdefault("type", "object") != "object":
             raise ValueError('its type is not "object"')
-        self._validator = jsonschema_rs.validator_for(self.json, retriever=_never_fetch)
+        self._validator = validator_for(self.json)
 
     def keywords(self, arguments: Mapping[str, Any], text: bytes) -> dict[str, Any]:
         signature = self._signature
@@ -96,15 +95,9 @@ def result_schema(declared: Any) -> dict[str, Any]:
     """The JSON Schema of a tool's result, from a schema or a type."""
     if not isinstance(declared, Mapping):
         return TypeAdapter(declared).json_schema(mode="serialization", schema_generator=_Plain)
-    import jsonschema_rs
-
     schema: dict[str, Any] = json.loads(json.dumps(declared, allow_nan=False, default=dict))
-    jsonschema_rs.validator_for(schema, retriever=_never_fetch)
+    validator_for(schema)
     return schema
-
-
-def _never_fetch(uri: str) -> NoReturn:
-    raise ValueError("schemas are never fetched")
 
 
 def _unknown(given: Iterable[str], known: Collection[str]) -> list[Problem]:

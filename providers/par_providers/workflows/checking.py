@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from par_host import ApprovalPolicy, Context, ParError, Workflow, WorkflowStep
+from par_providers.support.json_schema import validator_for
 from par_providers.workflows import conditions, templates
 from par_providers.workflows.tree import LEAVES, inner_ids, placed
 
@@ -214,13 +215,8 @@ def _input_faults(workflow: Workflow, inputs: Collection[str]) -> Iterator[ParEr
 
 @lru_cache(maxsize=256)
 def _schema_flaw(schema: str) -> str | None:
-    import jsonschema_rs
-
-    def refuse(uri: str) -> Any:
-        raise ValueError(f"{uri} lies outside the schema")
-
     try:
-        jsonschema_rs.validator_for(json.loads(schema), retriever=refuse)
+        validator_for(json.loads(schema))
     except Exception as error:
         return str(error).partition("\n")[0][:300]
     return None

@@ -3,16 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from pydantic import BaseModel, Field
-
-from par_host import SessionHeader
-from par_providers.workflows.step_log import StepLog
-
-
-class Config(BaseModel):
-    drain_timeout: float = Field(default=30, ge=0, description="Seconds that running steps get to end at shutdown.")
-    poll_interval: float = Field(default=0.5, gt=0, description="Seconds between looks at what other processes did.")
-    worker_concurrency: int = Field(default=16, ge=1, description="How many runs a worker continues at once.")
+from par_host import SessionHeader, SessionService
+from par_providers.workflows.performer import Performer
+from par_providers.workflows.step_log import KIND, StepLog, held_log
 
 
 class Engine(Protocol):
@@ -26,3 +19,23 @@ class Engine(Protocol):
 
     async def stop(self, id: str) -> None:
         """Have whoever performs the step let go of its session."""
+
+
+class Embedded:
+    """Each step is performed by the host that holds the run."""
+
+    def __init__(self, sessions: SessionService, performer: Performer) -> None:
+        self._sessions, self._performer = sessions, performer
+
+    async def perform(
+        self, id: str, run: SessionHeader, start: Mapping[str, Any], began: Callable[[], None]
+    ) -> StepLog:
+        async with self._sessions.exclusive(id, create=True, kind=KIND, parent=run) as session:
+            log = await held_log(session, start)
+            if log.end is None:
+                began()
+                await self._performer.perform(session, log)
+        return log
+
+    async def stop(self, id: str) -> None:
+        """It was cancelled with the run's own task."""

@@ -23,7 +23,8 @@ from par_host import (
 from par_providers.support.observers import observed
 from par_providers.support.waking import logger, wake
 from par_providers.workflows import checking
-from par_providers.workflows.engine import Config, Engine
+from par_providers.workflows.config import Config
+from par_providers.workflows.engine import Engine
 from par_providers.workflows.interpreter import Frame, Interpreter
 from par_providers.workflows.outcomes import Failed, Unfinished
 from par_providers.workflows.performer import Performer
@@ -47,10 +48,10 @@ class Pass:
 
 
 class Passes:
-    def __init__(self, ctx: Context, config: Config, engine: Engine, performer: Performer) -> None:
+    def __init__(self, ctx: Context, config: Config, engine: Engine, performer: Performer, *, draining: bool) -> None:
         self._ctx, self._config, self._engine, self._performer = ctx, config, engine, performer
         self._passes: set[Pass] = set()
-        self._draining = False
+        self._draining = draining
 
     def begin(self, it: Pass) -> Pass:
         if self._draining:

@@ -22,16 +22,16 @@ from par_host import (
     check_name,
     new_id,
 )
+from par_providers.support.listing import listed
 from par_providers.support.waking import Claimer, later, logger
 from par_providers.workflows import checking
-from par_providers.workflows.engine import Config, Engine
+from par_providers.workflows.config import Config
+from par_providers.workflows.engine import Engine
 from par_providers.workflows.passes import Pass, Passes, check_repeat, stopping
 from par_providers.workflows.performer import Performer
 from par_providers.workflows.resolving import resolve
 from par_providers.workflows.run_log import KIND, RunLog
 
-REQUIRES = ("events", "sessions", "tools", "agents")
-OPTIONAL = ("approvals", "session_query")
 Inputs = Mapping[str, Any] | None
 
 
@@ -121,19 +121,9 @@ class Workflows:
     async def runs(
         self, *, scope: AnyScope = DEFAULT_SCOPE, status: str | None = None, limit: int = 50
     ) -> Sequence[WorkflowRun]:
-        if self._ctx.session_query is None:
-            message = "Runs cannot be listed without the session_query service."
-            raise ParError(message, category="unsupported", remedy="Enable [services.session_query].")
-        found = []
-        page = await self._ctx.session_query.query(ListSessions(scope=scope, kind=KIND, status=status, limit=limit))
-        for info in page.items:
-            try:
-                found.append(await self.status(info.id, scope=scope))
-            except ParError as error:
-                if error.code not in ("run_not_found", "approval_not_found", "session_corrupt", "unsupported_format"):
-                    raise
-                logger.warning("A workflow run is left out of the list: %s", error)
-        return found
+        request = ListSessions(scope=scope, kind=KIND, status=status, limit=limit)
+        gone = ("run_not_found", "approval_not_found")
+        return await listed(self._ctx, "workflow run", request, lambda id: self.status(id, scope=scope), gone=gone)
 
     def _plan(self, workflow: str | Workflow) -> tuple[dict[str, Workflow], list[ParError]]:
         """The workflow, followed by all that it may run; and what is wrong with any of them."""
@@ -188,9 +178,9 @@ class Workflows:
         return tuple(self._defined.values())
 
 
-def mount(ctx: Context, config: Config, engine: Engine, performer: Performer) -> Workflows:
-    """The service, with its definitions, its worker and its drain."""
-    passes = Passes(ctx, config, engine, performer)
+def mount(ctx: Context, config: Config, engine: Engine, performer: Performer, *, drained: bool = False) -> Workflows:
+    """The service, with its definitions, its worker and its drain. One made for a `drained` host begins no run."""
+    passes = Passes(ctx, config, engine, performer, draining=drained)
     workflows = Workflows(ctx, passes, performer)
     for workflow in ctx.entries.values():
         workflows.register(workflow)

@@ -4,7 +4,6 @@ from pydantic import ValidationError, model_validator
 from pydantic_core import InitErrorDetails
 
 from par_host import ParError, Workflow
-from par_providers.workflows.checking import definition_faults
 
 
 class WorkflowTable(Workflow):
@@ -12,6 +11,8 @@ class WorkflowTable(Workflow):
 
     @model_validator(mode="after")  # type: ignore[misc]
     def _is_sound(self) -> Workflow:
+        from par_providers.workflows.checking import definition_faults  # only a host with a workflow loads it
+
         if faults := definition_faults(self):
             raise ValidationError.from_exception_data("Workflow", [_as_line(fault) for fault in faults])
         return Workflow.model_construct(self.model_fields_set, **dict(self))  # equal to its like in Python

@@ -7,8 +7,9 @@ from typing import Any
 
 from par_host import Context, ParError, SessionHeader, SessionService, plugin
 from par_providers.support.waking import logger
+from par_providers.workflows.config import OPTIONAL, REQUIRES
 from par_providers.workflows.performer import Performer
-from par_providers.workflows.service import OPTIONAL, REQUIRES, Workflows, mount
+from par_providers.workflows.service import Workflows, mount
 from par_providers.workflows.step_log import KIND, StepLog, held_log, read_log
 from par_providers.workflows.table import WorkflowTable
 from par_providers.workflows.temporal_server import Config, Server

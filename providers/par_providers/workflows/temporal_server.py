@@ -12,12 +12,12 @@ from typing import Any, Self
 from pydantic import Field, SecretStr, model_validator
 
 from par_host import ParError
-from par_providers.workflows import engine
+from par_providers.workflows.config import Config as EngineConfig
 
 _KEPT = "Nothing is lost: a worker or `par workflow resume` continues the run."
 
 
-class Config(engine.Config):
+class Config(EngineConfig):
     address: str = Field(
         default="127.0.0.1:7233", pattern=r"^(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}$", description="As host:port."
     )
