@@ -7,31 +7,18 @@ import asyncio
 import json
 import os
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
 from par_host import Host, Message, ModelRequest, ModelResponse, ParError, ToolCall, ToolContext
+from par_host.testing.sessions.logs import is_valid_request
 
 RECOVERIES = ("resume", "repeat", "new message", "open, then resume", "open, then repeat")
 AGENTS = {
     "parallel": {"model": "strict/m", "tools": ["*"]},
     "in_turn": {"model": "strict/m", "tools": ["*"], "parallel_tools": False},
 }
-
-
-def is_paired(messages: Sequence[Message]) -> bool:
-    """Whether each call is answered once, directly after the message that made it, as real providers demand."""
-    owed: list[str] = []
-    for message in messages:
-        if message.role == "tool":
-            if not owed or owed.pop(0) != message.call_id:
-                return False
-        elif owed:
-            return False
-        else:
-            owed = [call.id for call in message.tool_calls]
-    return not owed
 
 
 class Worker:
@@ -44,7 +31,7 @@ class Worker:
         os.write(self._witness, f"{json.dumps({'what': what, 'session': session, **facts})}\n".encode())
 
     async def complete(self, request: ModelRequest) -> ModelResponse:
-        if not is_paired(request.messages):
+        if not is_valid_request(request.messages):
             self.tell("unpaired", request.run.session_id)
             raise ParError("A tool call has no result.", remedy="Answer each call.")
         self.tell("asked", request.run.session_id)

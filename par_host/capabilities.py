@@ -5,7 +5,7 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from par_host.errors import ParError
@@ -40,6 +40,15 @@ def override(capability: Capability, available: bool) -> Iterator[None]:
         yield
     finally:
         _available[capability] = before
+
+
+def discard_typed_input() -> None:
+    """Have the terminal's driver drop a line that is half typed. Without such a driver, this does nothing."""
+    with suppress(ImportError):
+        import termios
+
+        with suppress(termios.error):
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
 def lock_byte(descriptor: int, offset: int) -> bool:

@@ -1,7 +1,7 @@
 """What a conversation is made of. All of it is immutable, so that it can be shared and its encoding kept."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
@@ -77,6 +77,11 @@ class Usage:
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+
+    @classmethod
+    def from_counts(cls, counts: Mapping[str, int]) -> "Usage":
+        """From the `usage` of a logged event. A count that is missing is 0, and one that is unknown is ignored."""
+        return cls(*[counts.get(name, 0) for name in cls.__slots__])
 
     @property
     def total_tokens(self) -> int:

@@ -7,20 +7,13 @@ import pytest
 
 from par_host import ALL_SCOPES, Host, ParError
 from par_host.testing import ScriptedModel
+from par_host.testing.sessions.logs import is_valid_request
 
 call = ScriptedModel.call
 
 
 def assert_paired(messages):
-    """Each call is answered once, in call order, directly after the message that made it."""
-    owed = []
-    for message in messages:
-        if owed:
-            assert (message.role, message.call_id) == ("tool", owed.pop(0))
-        else:
-            assert message.role != "tool"
-            owed = [made.id for made in message.tool_calls]
-    assert not owed
+    assert is_valid_request(messages), messages
 
 
 @asynccontextmanager

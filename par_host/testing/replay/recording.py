@@ -106,7 +106,7 @@ class Recording:
 
 
 def usage_of(data: dict[str, Any]) -> Usage | None:
-    return Usage(*[data["usage"].get(name, 0) for name in Usage.__slots__]) if "usage" in data else None
+    return Usage.from_counts(data["usage"]) if "usage" in data else None
 
 
 def _stretches(events: Sequence[SessionEvent]) -> list[Stretch]:

@@ -71,7 +71,7 @@ def _reported(data: Mapping[str, Any]) -> Usage | None:
     counts = data.get("usage")
     if not isinstance(counts, dict):
         return None
-    usage = Usage(*[counts.get(name, 0) for name in Usage.__slots__])
+    usage = Usage.from_counts(counts)
     return usage if usage.total_tokens else None  # some servers write zeros for "unknown"
 
 

@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator
 from importlib.util import find_spec
 
-from par_host import Context, McpService, ParError, plugin
+from par_host import Context, McpService, plugin
 from par_plugins.mcp.config import Config, all_servers
 from par_plugins.mcp.server import Server
 from par_plugins.mcp.service import Service
+from par_plugins.support.extras import missing_extra
 
 
 @plugin(provides="mcp", protocol=McpService, requires=["tools"], optional=["events"])
 async def mcp(ctx: Context, config: Config) -> AsyncIterator[McpService]:
     configs = all_servers(config)
     if not all(each.disabled for each in configs.values()) and not find_spec("mcp"):
-        remedy = 'Run `pip install ".[mcp]"` in a clone of par-host.'
-        raise ParError("MCP servers need the `mcp` extra.", category="unsupported", code="missing_extra", remedy=remedy)
+        raise missing_extra("Using an MCP server", "mcp")
     servers = {name: Server(ctx, name, each) for name, each in configs.items()}
     starts = [asyncio.create_task(server.start()) for server in servers.values()]
     try:

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import AsyncIterator
 
-from par_host import Context, ParError, plugin
+from par_host import Context, plugin
 from par_plugins.otel.config import Config
+from par_plugins.support.extras import missing_extra
 
 OUTERMOST = -400
 """Outside `pii_mask`, where what comes back is masked."""
@@ -23,12 +24,7 @@ async def otel(ctx: Context, config: Config) -> AsyncIterator[None]:
 
         export = Export(config)
     except ImportError as error:
-        raise ParError(
-            "The otel plugin needs the OpenTelemetry packages.",
-            category="unsupported",
-            code="missing_extra",
-            remedy='Run `pip install ".[otel]"` in a clone of par-host.',
-        ) from error
+        raise missing_extra("The otel plugin", "otel") from error
     try:
         spans = Spans(ctx, config, export.tracer)
         models, tools = ModelSpans(spans, export.meter), ToolSpans(spans)

@@ -2,8 +2,9 @@
 
 from importlib.util import find_spec
 
-from par_host import Context, ParError, ServerService, plugin
+from par_host import Context, ServerService, plugin
 from par_plugins.server.config import Config
+from par_plugins.support.extras import missing_extra
 
 
 @plugin(
@@ -14,8 +15,7 @@ from par_plugins.server.config import Config
 )
 def server(ctx: Context, config: Config) -> ServerService:
     if not (find_spec("starlette") and find_spec("uvicorn")):
-        remedy = 'Run `pip install ".[server]"` in a clone of par-host.'
-        raise ParError("Serving needs the `server` extra.", category="unsupported", code="missing_extra", remedy=remedy)
+        raise missing_extra("Serving", "server")
     from par_plugins.server.app import Server
 
     return Server(ctx, config)

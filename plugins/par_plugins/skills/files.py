@@ -1,12 +1,12 @@
 """Reading inside a skill's folder, and nowhere else."""
 
-import codecs
 import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from par_host import ParError, Skill
+from par_plugins.support.encodings import marked_encoding
 
 MAX_BYTES = 1_000_000
 MAX_LISTED = 100
@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise ValueError(f"It is larger than {MAX_BYTES:,} bytes.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(marked_encoding(data) or "utf-8")
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")
     if "\0" in text:

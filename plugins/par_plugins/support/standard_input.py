@@ -1,14 +1,14 @@
 """Standard input, read without blocking the event loop or the process's exit."""
 
 import asyncio
-import codecs
 import os
 import sys
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
 
-from par_host import ParError
+from par_host import ParError, capabilities
+from par_plugins.support.encodings import marked_encoding
 
 MAX_BYTES = 16 * 2**20
 _PAUSE = 0.05
@@ -55,11 +55,7 @@ class Lines:
                     if not await self._chunk():
                         break
         self._pending = b""
-        with suppress(ImportError):  # only the terminal's driver can drop a line that is half typed
-            import termios
-
-            with suppress(termios.error):
-                termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        capabilities.discard_typed_input()
 
     async def _chunk(self) -> bytes:
         reading = self._reading = self._reading or asyncio.create_task(read_chunk())
@@ -90,9 +86,9 @@ def _check_size(data: bytes | bytearray) -> None:
 
 
 def _decode(data: bytes) -> str:
-    """UTF-8, UTF-16 with a byte-order mark as PowerShell writes it, or else the terminal's own encoding."""
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if marked else ("utf-8-sig", sys.stdin.encoding if sys.stdin else "utf-8"):
+    """As a byte-order mark says, such as PowerShell writes; or else UTF-8, or the terminal's own encoding."""
+    marked = marked_encoding(data)
+    for encoding in (marked,) if marked else ("utf-8", sys.stdin.encoding if sys.stdin else "utf-8"):
         try:
             text = data.decode(encoding)
         except UnicodeError:

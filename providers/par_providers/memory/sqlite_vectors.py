@@ -9,20 +9,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from par_host import ParError
 from par_providers.memory.sqlite_file import MemoryFile
 from par_providers.memory.sqlite_tables import condition, span_of
 from par_providers.memory.store import Filter, Hit, Vector
+from par_providers.support.extras import missing_extra
 
 try:
     import numpy as np
 except ImportError as error:
-    raise ParError(
-        "Search by vector needs numpy.",
-        category="unsupported",
-        code="missing_extra",
-        remedy='Install it with `pip install "par-host[vectors]"`, or search with mode="keyword".',
-    ) from error
+    raise missing_extra("Search by vector", "vectors", otherwise='search with mode="keyword"') from error
 
 CACHE_BYTES = 512 * 2**20
 """Past this, the copies used longest ago are dropped. The one in use stays, whatever its size."""

@@ -31,7 +31,7 @@ class TurnRecord:
         if event.surface_intent not in (None, "append"):
             return
         if kind in ("assistant/message", "tool/result", "turn/usage") and "usage" in data:
-            self.usage = Usage(*[data["usage"].get(name, 0) for name in Usage.__slots__]) + self.usage
+            self.usage = Usage.from_counts(data["usage"]) + self.usage
         if kind == "assistant/message":
             self.text, self._goes_on = (self.text if self._goes_on else "") + data["content"], False
         elif kind == "user/message":

@@ -157,4 +157,4 @@ def repair_of(call_id: str, *, started: bool) -> dict[str, Any]:
 
 
 def usage_of(counts: dict[str, int] | None) -> Usage | None:
-    return None if counts is None else Usage(*[counts.get(name, 0) for name in Usage.__slots__])
+    return None if counts is None else Usage.from_counts(counts)

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
 from par_host import ParError
+from par_providers.support.extras import missing_extra
 
 Connection = Any  # asyncpg's, which has no type stubs
 
@@ -261,10 +262,5 @@ def _import_asyncpg() -> Any:
     try:
         import asyncpg
     except ImportError:
-        raise ParError(
-            "PostgreSQL needs the `postgres` extra, which is not installed.",
-            category="unsupported",
-            code="missing_extra",
-            remedy='Run `pip install ".[postgres]"` in a clone of par-host.',
-        ) from None
+        raise missing_extra("PostgreSQL", "postgres") from None
     return asyncpg

@@ -12,6 +12,7 @@ from typing import Any, Self
 from pydantic import Field, SecretStr, model_validator
 
 from par_host import ParError
+from par_providers.support.extras import missing_extra
 from par_providers.workflows.config import Config as EngineConfig
 
 _KEPT = "Nothing is lost: a worker or `par workflow resume` continues the run."
@@ -42,12 +43,7 @@ class Config(EngineConfig):
 class Server:
     def __init__(self, config: Config) -> None:
         if not find_spec("temporalio"):
-            raise ParError(
-                "The `temporal` engine needs the `temporal` extra, which is not installed.",
-                category="unsupported",
-                code="missing_extra",
-                remedy='Run `pip install ".[temporal]"` in a clone of par-host.',
-            )
+            raise missing_extra("The `temporal` engine", "temporal")
         self._config, self._connecting = config, asyncio.Lock()
         self._client: Any = None
         self.sdk: Any = None

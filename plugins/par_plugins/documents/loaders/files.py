@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from par_host import ParError
 from par_plugins.support.encodings import marked_encoding
+from par_plugins.support.extras import missing_extra
 
 _HEAD = 65_536
 _CONTROLS = re.compile(r"[\x00-\x06\x0e-\x19]")
@@ -31,12 +32,7 @@ def opened(path: Path, kind: str) -> Iterator[BinaryIO]:
         except ParError:
             raise
         except ImportError as error:
-            raise ParError(
-                f"Reading this {kind} file needs the `documents` extra.",
-                category="unsupported",
-                code="missing_extra",
-                remedy='Run `pip install ".[documents]"` in a clone of par-host.',
-            ) from error
+            raise missing_extra(f"Reading this {kind} file", "documents") from error
         except Exception as error:  # parsers raise every kind of exception at damaged input
             remedy = f"Fetch it again, or open it and save it as {kind}."
             raise ParError(f"It is damaged, or is not a {kind} file.", code="corrupt_file", remedy=remedy) from error

@@ -13,6 +13,7 @@ from par_host import ParError, capabilities
 from par_providers.models.local import child
 from par_providers.models.local.child import Child
 from par_providers.models.local.names import SMOLLM2_TEMPLATE, Model
+from par_providers.support.extras import missing_extra
 
 _EXTRA = ("xllamacpp", "gguf", "huggingface_hub")
 _TEMPLATE_LIMIT = 1_000_000
@@ -41,12 +42,8 @@ class Server:
 def require_runtime() -> None:
     capabilities.require("processes", "The local model")
     if not all(map(find_spec, _EXTRA)):
-        raise ParError(
-            "The local model needs the `local` extra, which is not installed.",
-            category="unsupported",
-            code="missing_extra",
-            remedy='Either run `pip install ".[local]"` in a clone of par-host, '
-            "or use a hosted model: set OPENAI_API_KEY and PAR_MODEL=openai/gpt-5.",
+        raise missing_extra(
+            "The local model", "local", otherwise="use a hosted model: set OPENAI_API_KEY and PAR_MODEL=openai/gpt-5"
         )
 
 

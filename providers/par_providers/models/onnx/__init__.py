@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from par_host import Context, ParError, plugin
+from par_host import Context, plugin
 from par_providers.models.onnx import files
 from par_providers.models.onnx.encoder import Encoder
+from par_providers.support.extras import missing_extra
 
 _EXTRA = ("numpy", "onnxruntime", "tokenizers", "huggingface_hub")
 
@@ -34,12 +35,7 @@ class OnnxModels:
     async def check(self, model_name: str) -> None:
         files.resolve(model_name, self._root)
         if not all(map(find_spec, _EXTRA)):
-            raise ParError(
-                "The `onnx` provider needs the `onnx` extra, which is not installed.",
-                category="unsupported",
-                code="missing_extra",
-                remedy='Run `pip install ".[onnx]"` in a clone of par-host.',
-            )
+            raise missing_extra("The `onnx` provider", "onnx")
 
     async def embed(self, model_name: str, texts: Sequence[str]) -> Sequence[Sequence[float]]:
         encoder, size = await self._encoder(model_name), self._config.batch_size
