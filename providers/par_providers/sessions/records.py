@@ -15,6 +15,7 @@ from par_providers.sessions.payloads import MESSAGES, PAYLOADS, RESERVED, valida
 MAX_RECORD_BYTES = 32 * 2**20
 MAX_DEPTH = 100
 _TYPE = re.compile(r"[\w.-]{1,64}/[\w./-]{1,128}", re.ASCII)
+_SCALARS = frozenset({str, int, bool, type(None)})
 _CHECKPOINT = ',"checkpoint":'
 _dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")).encode
 
@@ -74,7 +75,7 @@ def _plain(value: Any, depth: int) -> Any:
     for key, item in value.items():
         if not isinstance(key, str):
             raise ValueError(f"it has a key of type {type(key).__name__}")
-        plain[key] = item if type(item) is str else _plain(item, depth + 1)
+        plain[key] = item if type(item) in _SCALARS else _plain(item, depth + 1)
     return plain
 
 

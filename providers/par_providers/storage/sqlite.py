@@ -66,8 +66,9 @@ _VERSION_1 = (
         INSERT INTO events (session, seq, record)
             SELECT (SELECT key FROM sessions WHERE id = NEW.id), NEW.start + key, value FROM json_each(NEW.records);
         UPDATE states SET seq = seq + json_array_length(NEW.records), revision = NEW.revision,
-            updated_at = NEW.updated_at, status = NEW.status, wake_at = NEW.wake_at
-            WHERE key = (SELECT key FROM sessions WHERE id = NEW.id);
+            updated_at = NEW.updated_at, status = NEW.status WHERE key = (SELECT key FROM sessions WHERE id = NEW.id);
+        UPDATE states SET wake_at = NEW.wake_at -- apart, so that a page of its index is written only on a change
+            WHERE key = (SELECT key FROM sessions WHERE id = NEW.id) AND wake_at IS NOT NEW.wake_at;
     END""",
     """CREATE TRIGGER erase AFTER UPDATE OF id ON sessions WHEN NEW.id IS NULL BEGIN
         UPDATE store SET epoch = hex(randomblob(12)),
@@ -80,11 +81,13 @@ _SCHEMA = Schema("session store", int.from_bytes(b"parS"), [_VERSION_1], damage_
 
 _FIELDS = ", ".join(f"json_extract(value, '$[{column}]')" for column in range(10))
 _APPEND = f"INSERT INTO appends SELECT {_FIELDS} FROM json_each(?)"
+_APPEND_ONE = "INSERT INTO appends VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _ERASE = """UPDATE sessions SET id = NULL, scope = NULL, kind = NULL, header = NULL
     WHERE id IN (SELECT value FROM json_each(?))"""
 _LIVE = "sessions JOIN states USING (key)"
 # Stored text is fetched as bytes, so that damage to it is ours to report.
 _SESSIONS = "SELECT id, scope, kind, CAST(header AS BLOB), seq, revision, updated_at, status, wake_at FROM"
+_STAT = f"{_SESSIONS} {_LIVE} WHERE id = ?"
 _READ = f"""SELECT seq, (SELECT CAST(group_concat(record, char(10)) AS BLOB) FROM (
         SELECT record FROM events WHERE session = sessions.key AND seq >= :start AND seq < :stop ORDER BY seq))
     FROM {_LIVE} WHERE id = :id"""
@@ -113,7 +116,7 @@ class SqliteStorage:
         return f"sqlite:{self._database.path}"
 
     async def stat(self, session_id: str) -> StoredSession | None:
-        for _, _, _, header, *state in await self._database.read(f"{_SESSIONS} {_LIVE} WHERE id = ?", [session_id]):
+        for _, _, _, header, *state in await self._database.look_up(_STAT, [session_id]):
             if (parsed := _header(session_id, header)) is None:
                 raise session_corrupt(session_id, "its header cannot be read")
             return StoredSession(parsed, *state)
@@ -191,8 +194,9 @@ class SqliteStorage:
             return await self._check_tail(batch)
         revision = os.urandom(12).hex()
         row = [header.id, batch.start, [*batch.records], revision, batch.updated_at, batch.status, batch.wake_at]
+        row += [header.scope, header.kind, header.to_json()] if batch.create else [None, None, None]
         try:
-            await self._appends.submit([*row, header.scope, header.kind, header.to_json()] if batch.create else row)
+            await self._appends.submit(row)
         except ParError as error:
             if error.details.get("sqlite") == "SQLITE_CONSTRAINT":
                 await self._check_tail(batch)
@@ -225,7 +229,11 @@ class SqliteStorage:
         return str(revision)
 
     async def _commit_appends(self, rows: Sequence[Sequence[Any]]) -> None:
-        await self._database.write(_APPEND, [to_json(rows).decode()])
+        if len(rows) > 1:
+            await self._database.write(_APPEND, [to_json(rows).decode()])
+        else:  # the usual case, which needs neither the unpacking nor a temporary table
+            id, start, records, *rest = rows[0]
+            await self._database.write(_APPEND_ONE, [id, start, to_json(records).decode(), *rest])
 
     async def _commit_deletions(self, ids: Sequence[str]) -> None:
         await self._database.write(_ERASE, [to_json(ids).decode()])

@@ -49,6 +49,7 @@ class Schema:
 class _Connections(NamedTuple):
     reader: "aiosqlite.Connection"
     writer: "aiosqlite.Connection"
+    direct: "sqlite3.Connection"
 
 
 class Database:
@@ -66,6 +67,13 @@ class Database:
 
     async def read(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         return await self._run((self._connections or await self._open()).reader, sql, parameters)
+
+    async def look_up(self, sql: str, parameters: Parameters) -> list[Any]:
+        """`read` of one row by an index. It runs on the event loop, since the thread hop would cost more."""
+        if self._connections:
+            with suppress(Exception):  # it never waits for a lock; `read` does, and explains
+                return self._connections.direct.execute(sql, parameters).fetchall()
+        return await self.read(sql, parameters)
 
     async def write(self, sql: str, parameters: Parameters = ()) -> list[Any]:
         """Returns once the change is on disk."""
@@ -95,6 +103,7 @@ class Database:
         connections, self._connections = self._connections, None
         if connections:
             try:
+                connections.direct.close()
                 await connections.reader.close()
             finally:
                 await connections.writer.close()
@@ -117,8 +126,8 @@ class Database:
 
     async def _start(self) -> None:
         try:
-            reader, writer = await asyncio.to_thread(self._prepare)
-            self._connections = _Connections(await reader, await writer)
+            reader, writer, direct = await asyncio.to_thread(self._prepare)
+            self._connections = _Connections(await reader, await writer, direct)
         except ParError:
             raise
         except Exception as error:
@@ -134,7 +143,8 @@ class Database:
             writer = on_failure.enter_context(closing(self._connect(BUSY_SECONDS)))
             self._migrate(writer)
             reader = on_failure.enter_context(closing(self._connect(BUSY_SECONDS)))
-            connections = _Connections(_threaded(reader), _threaded(writer))
+            direct = on_failure.enter_context(closing(self._connect(0)))
+            connections = _Connections(_threaded(reader), _threaded(writer), direct)
             on_failure.pop_all()
         return connections
 
