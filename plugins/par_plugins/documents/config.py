@@ -1,3 +1,5 @@
+"""The settings of the `documents` plugin."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator

@@ -1,3 +1,5 @@
+"""The settings of the `skills` plugin."""
+
 from pathlib import Path
 from typing import ClassVar
 
