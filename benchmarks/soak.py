@@ -20,7 +20,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import chdir
 from typing import Any
 
@@ -60,7 +60,8 @@ class Load:
         self.counts: Counter[str] = Counter()
         self.surprises: list[str] = []
         self._numbers = itertools.count()
-        self._sessions = [f"first{user}" for user in range(USERS)]
+        self._turn_seconds = 0.05  # of the latest answer, so that cancels reach every phase on a machine of any speed
+        self._sessions = [self._visits(user) for user in range(USERS)]
 
     async def run(self, rate: float, until: Callable[[], bool]) -> None:
         """About `rate` turns a second. It returns when none is running."""
@@ -73,19 +74,22 @@ class Load:
                     await asyncio.sleep(min(due - time.monotonic(), 0.1))
                 if until():
                     return
-                await self._turn(self._sessions[number])
-                if self.random.random() < 0.25:
-                    self.counts["sessions"] += 1
-                    self._sessions[number] = f"s{self.counts['sessions']}"
+                await self._turn(next(self._sessions[number]))
 
         await asyncio.gather(*map(user, range(USERS)))
+
+    def _visits(self, user: int) -> Iterator[str]:
+        """The session of each of a user's turns. Lengths go round from 1 to 7, so the cache's weight stays level."""
+        for number in itertools.count(user):
+            yield from [f"u{user}s{number}"] * (1 + number % 7)
+            self.counts["sessions"] += 1
 
     async def _turn(self, session_id: str) -> None:
         chance = self.random
         tool = chance.choices(("works", "fails", "hangs"), (8, 1, 1))[0]
         plan = Plan(next(self._numbers), tool, chance.choices(("", *DROPS), (14, 1, 1, 2, 1))[0], chance.random() < 0.7)
         mode, cancel = chance.choice(("plain", "streamed")), chance.choices(("", "task", "run"), (7, 2, 1))[0]
-        moment = chance.expovariate(1 / 0.02)
+        began, moment = time.monotonic(), chance.uniform(0, self._turn_seconds)
         if mode == "plain":
             task = asyncio.create_task(self._plain(plan, session_id))
         else:
@@ -107,6 +111,7 @@ class Load:
             self.counts["failed, as planned"] += 1
         elif not task.cancelled() and not error and task.result() == plan.answer and plan.drop != "always":
             self.counts["answered"] += 1
+            self._turn_seconds = time.monotonic() - began
         else:
             self.surprises.append(f"{plan} ({mode}, cancel {cancel or 'none'}) ended as {task!r}")
 
@@ -175,7 +180,7 @@ async def soak(port: int, arguments: argparse.Namespace) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="after the warm-up")
-    parser.add_argument("--rate", type=float, default=40, help="turns a second")
+    parser.add_argument("--rate", type=float, default=50, help="about how many turns a second")
     parser.add_argument("--store", choices=["sqlite", "jsonl"], default="sqlite")
     parser.add_argument("--warm", type=int, default=1000, help="`warm_sessions`; fewer make the warm-up shorter")
     parser.add_argument("--seed", type=int, default=0)
