@@ -18,6 +18,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import tomllib
 import types
 from pathlib import Path
 from urllib.parse import unquote
@@ -121,6 +122,21 @@ def test_the_code_runs(page):
 @each_page
 def test_the_links_resolve(page):
     assert broken_links(page) == []
+
+
+def test_the_examples_links_resolve():
+    assert [link for page in ROOT.glob("examples/*/README.md") for link in broken_links(page)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_table_of_extras_is_whole():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    table = (ROOT / "docs/quickstart.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `([\w-]+)` \|", table, re.MULTILINE)) == set(extras)
 
 
 @pytest.mark.parametrize(
