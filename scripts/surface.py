@@ -4,13 +4,16 @@
 usage: python scripts/surface.py [--write]
 
 --write saves it as tests/surface/released.txt, which the tests hold every later change against.
-A line is `name: fact, fact`. Annotations and defaults are left out, since Python versions print them differently.
+A line is `name: fact, fact`. Annotations are left out, since Python versions print them differently, and so are
+defaults that are no plain data.
 """
 
 import argparse
 import ast
+import asyncio
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 import sys
@@ -19,6 +22,7 @@ import typing
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 from pydantic import BaseModel
 
 import par_host
@@ -57,6 +61,15 @@ def line(name, *facts):
     return f"{name}: {', '.join(filter(None, facts))}"
 
 
+def plain(label, value):
+    """A fact that gives the value, if it is plain data. None promises nothing, and a long text is wording."""
+    try:
+        text = json.dumps(value, separators=(",", ":")).replace(", ", ",\\u0020")
+    except TypeError:
+        return None
+    return value is not None and len(text) <= 120 and f"{label} {text}"
+
+
 def describe(name, value):
     """The lines of a class, a function, a module or a constant."""
     if inspect.isclass(value) and typing.get_origin(value) is None:
@@ -70,7 +83,11 @@ def describe(name, value):
             if member[0] != "_" and defined_here:
                 yield from describe(f"{name}.{member}", item)
     else:
-        yield line(name, "value")
+        rises = name in ("par_host.LOG_VERSION", "par_host.PLUGIN_API")
+        fixed = (
+            isinstance(value, str | int) and not isinstance(value, bool) and not rises
+        )  # a bool tells of the platform
+        yield line(name, "value", *_choices(value), fixed and plain("is", value))
 
 
 def _function(name, function, *facts, bound=False):
@@ -88,6 +105,7 @@ def _parameters(name, forms):
             known = facts.setdefault(label, [[], 0])
             known[0] += [f"position {position}"] * (p.kind <= p.VAR_POSITIONAL) + ["by name"] * (label == p.name)
             known[0] += ["any number"] * (label[0] == "*")
+            known[0] += [plain("default", p.default)]
             known[1] += p.default is p.empty and label[0] != "*"
     for label, (ways, requiring) in facts.items():
         yield line(f"{name}({label})", *dict.fromkeys(ways), requiring == len(forms) and REQUIRED)
@@ -100,7 +118,8 @@ def _class(name, cls):
     bases = [
         b.__name__ for b in cls.__mro__[1:] if b.__name__ in (*par_host.__all__, "BaseModel", "Exception", "tuple")
     ]
-    yield line(name, "protocol" if is_protocol else "class", *(f"extends {base}" for base in bases))
+    wire_name = plain("type", getattr(cls, "type", None) if issubclass(cls, par_host.Event) else None)
+    yield line(name, "protocol" if is_protocol else "class", *(f"extends {base}" for base in bases), wire_name)
     made = is_model or any({"__init__", "__new__"} & vars(base).keys() for base in own)
     if made and not is_protocol and cls.__name__ not in MADE_BY_THE_HOST:
         if is_model:
@@ -133,12 +152,16 @@ def describe_config(name, model, around=()):
     model.model_rebuild()
     for key, field in model.model_fields.items():
         key = f"{name}.{field.validation_alias if isinstance(field.validation_alias, str) else key}"
-        hints = list(_hints(field.annotation))
-        choices = [choice for h in hints if typing.get_origin(h) is typing.Literal for choice in typing.get_args(h)]
-        yield line(key, "key", *sorted(f"takes {choice}" for choice in choices), field.is_required() and REQUIRED)
-        for hint in hints:
+        default = REQUIRED if field.is_required() else plain("default", field.default)
+        yield line(key, "key", *_choices(field.annotation), default)
+        for hint in _hints(field.annotation):
             if isinstance(hint, type(BaseModel)) and hint not in (*around, model):
                 yield from describe_config(key, hint, (*around, model))
+
+
+def _choices(hint):
+    literals = (each for each in _hints(hint) if typing.get_origin(each) is typing.Literal)
+    return sorted({f"takes {choice}" for each in literals for choice in typing.get_args(each)})
 
 
 def _hints(hint):
@@ -157,11 +180,63 @@ def describe_command(name, parser):
             continue
         facts = ["switch" if action.nargs == 0 else "takes a value", action.nargs in ("*", "+") and "takes several"]
         facts += sorted(f"takes {choice}" for choice in action.choices or ())
+        if action.nargs != 0 and action.default != argparse.SUPPRESS and action.dest != "by":  # that is the login name
+            facts.append(plain("default", action.default))
         for flag in action.option_strings:
             yield line(f"{name} {flag}", *facts, action.required and REQUIRED)
         if not action.option_strings:
             position += 1
             yield line(f"{name} #{position}", *facts, action.nargs not in ("?", "*", "...") and REQUIRED)
+
+
+def describe_api(document):
+    """The operations of an OpenAPI document, with the fields that they take and give."""
+
+    def fields(name, schema, sent, around=()):
+        """What is `sent` may not become required, and what is received may not become optional."""
+        if reference := schema.get("$ref"):
+            if reference not in around:
+                target = document["components"]["schemas"][reference.rpartition("/")[2]]
+                yield from fields(name, target, sent, (*around, reference))
+            return
+        for inner in *schema.get("anyOf", ()), *schema.get("oneOf", ()), *filter(None, [schema.get("items")]):
+            yield from fields(name, inner, sent, around)
+        for key, inner in schema.get("properties", {}).items():
+            needed = key in schema.get("required", ()) and (REQUIRED if sent else "always there")
+            yield line(f"{name}.{key}", "field", *facts(inner), needed)
+            yield from fields(f"{name}.{key}", inner, sent, around)
+
+    def facts(schema):
+        for each in schema.get("anyOf", [schema]):
+            yield from (each.get("type"), *(f"takes {choice}" for choice in each.get("enum", ())))
+        yield plain("default", schema.get("default"))
+
+    def content(name, part, sent):
+        yield line(name, "body" if sent else "response", *part.get("content", ()), part.get("required") and REQUIRED)
+        for media in part.get("content", {}).values():
+            yield from fields(name, media.get("schema", {}), sent)
+
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            yield line(name := f"route {method.upper()} {path}", "route", f"named {operation['operationId']}")
+            for each in operation["parameters"]:
+                needed = each.get("required") and REQUIRED
+                yield line(f"{name}({each['name']})", f"in the {each['in']}", *facts(each["schema"]), needed)
+            if body := operation.get("requestBody"):
+                yield from content(f"{name} body", body, True)
+            for status, response in operation["responses"].items():
+                yield from content(f"{name} {status}", response, False)
+
+
+async def _routes():
+    tree = {"plugins": {"server": {}}, "services": {"session_storage": {"use": "memory"}}}
+    async with par_host.Host.from_dict(tree) as host:
+        server = host.get(par_host.ServerService)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(server), base_url="http://localhost") as client:
+            document = (await client.get("/openapi.json")).raise_for_status().json()
+        others = [route for route in server._router.routes if route.path not in document["paths"]]
+    lines = [line(f"route {method} {route.path}", "route") for route in others for method in route.methods - {"HEAD"}]
+    return [*describe_api(document), *(text for text in lines if "/inspector/" not in text and "/api/" not in text)]
 
 
 def _entry_points():
@@ -199,7 +274,7 @@ def _pytest_plugin():
 
 
 def surface():
-    lines = [*_entry_points(), *_pytest_plugin()]
+    lines = [*_entry_points(), *_pytest_plugin(), *asyncio.run(_routes())]
     for module, names in (par_host, par_host.__all__), (testing, [*testing.__all__, *testing._SUITES]):
         for name in names:
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))

@@ -2,6 +2,8 @@
 
 import argparse
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +25,9 @@ def test_changes_to_the_real_package_are_seen(monkeypatch):
     monkeypatch.delattr(par_host.Host, "erase")
     monkeypatch.setattr(par_host.ModelProvider, "warm", lambda self: None, raising=False)
     monkeypatch.setattr(par_host, "PLUGIN_API", 0)
+    monkeypatch.setattr(par_host, "DEFAULT_SCOPE", "main")
+    monkeypatch.setattr(par_host.TurnEnded, "type", "turn/over")
+    monkeypatch.setattr("par_plugins.server.api.workflows.table", [])
     installed = [point for point in par_host.installed_plugins() if point.name not in ("retry", "chat")]
     monkeypatch.setattr(par_host, "installed_plugins", lambda: installed)
     assert set(script.breaks(RELEASED, script.surface())) >= {
@@ -32,6 +37,9 @@ def test_changes_to_the_real_package_are_seen(monkeypatch):
         "entry point par_host.plugins retry is gone",
         "config plugins.retry is gone",
         "par chat is gone",
+        'par_host.DEFAULT_SCOPE is no longer: is "default"',
+        'par_host.TurnEnded is no longer: type "turn/ended"',
+        "route GET /api/workflows is gone",
     }
 
 
@@ -55,6 +63,10 @@ PROTOCOL, CONFIG, RECORD = "class x(Protocol):\n a: int", "class Config(BaseMode
         ("def x(a, b): ...", "def x(b, a): ...", "x(a) is no longer: position 1"),
         ("def x(a): ...", "def x(*, a): ...", "x(a) is no longer: position 1"),
         ("def x(a=1): ...", "def x(a): ...", "x(a) is newly required"),
+        ("def x(a=1): ...", "def x(a=2): ...", "x(a) is no longer: default 1"),
+        ("x = Literal['p', 'q']", "x = Literal['p']", "x is no longer: takes q"),
+        (CONFIG + "int = 1", CONFIG + "int = 2", "x.a is no longer: default 1"),
+        ("add('--a', default=1)", "add('--a', default=2)", "x --a is no longer: default 1"),
         ("def x(): ...", "def x(*, a): ...", "x(a) is newly required"),
         ("def x(): ...", "async def x(): ...", "x is no longer: function"),
         (RECORD + "a: int", RECORD + "b: int", "x.a is gone"),
@@ -91,3 +103,34 @@ def test_an_addition_passes(old, new):
 
 def test_a_new_protocol_passes():
     assert script.breaks(["y: value"], ["y: value", *lines(PROTOCOL)]) == []
+
+
+def api(sent, received):
+    def part(fields):
+        properties = {name.strip("?"): {"type": kind} for name, kind in fields.items()}
+        schema = {"properties": properties, "required": [name for name in fields if "?" not in name]}
+        return {"content": {"application/json": {"schema": schema}}}
+
+    operation = {"operationId": "x", "parameters": [], "requestBody": part(sent), "responses": {"200": part(received)}}
+    return list(script.describe_api({"paths": {"/x": {"post": operation}}}))
+
+
+@pytest.mark.parametrize(
+    ("sent", "received", "broken"),
+    [
+        ({"a?": "string", "c?": "string"}, {"b": "string", "d": "string"}, []),
+        ({"a": "string", "c": "string"}, {"b": "string"}, ["route POST /x body.c is newly required"]),
+        ({"a": "integer"}, {"b": "string"}, ["route POST /x body.a is no longer: string"]),
+        ({"a": "string"}, {"b?": "string"}, ["route POST /x 200.b is no longer: always there"]),
+        ({"a": "string"}, {}, ["route POST /x 200.b is gone"]),
+    ],
+)
+def test_a_route_may_grow_but_not_break(sent, received, broken):
+    assert script.breaks(api({"a": "string"}, {"b": "string"}), api(sent, received)) == broken
+
+
+@pytest.mark.real
+def test_a_plain_import_leaves_the_rare_types_for_later_and_every_name_resolves():
+    code = "import par_host, sys; print(*sys.modules); from par_host import *; print(*sys.modules)"
+    before, after = map(str.split, subprocess.check_output([sys.executable, "-c", code], text=True).splitlines())
+    assert {*after} - {*before} >= {f"par_host.{module}" for module in par_host._LATER}
