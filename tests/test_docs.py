@@ -28,11 +28,14 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^ *(?P<fence>`{3,})(?P<language>\w*).*\n(?P<code>(?s:.*?))^ *(?P=fence) *$", re.MULTILINE)
+RUNNABLE = re.compile(r"```(toml|python|console)")
 FILE_NAME = re.compile(r"# *((?:[\w-]+/)*[\w.-]*\.\w+) *\n")
 PAR_LINE = re.compile(r"^\$ ((?:.*[|&] *)?(?:\w+=\S* +)*par\b(?:.*\\\n)*.*)", re.MULTILINE)
 NOT_COMPOSITIONS = {"pyproject.toml", "ruff.toml"}
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+def each_page(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def run_page(page):
@@ -113,13 +116,13 @@ def broken_links(page):
     return broken
 
 
-@each_page
+@each_page(page for page in PAGES if RUNNABLE.search(page.read_text(encoding="utf-8")))
 def test_the_code_runs(page):
     failure = failure_of(page)
     assert not failure, failure
 
 
-@each_page
+@each_page(PAGES)
 def test_the_links_resolve(page):
     assert broken_links(page) == []
 
