@@ -66,7 +66,7 @@ def leaves_approvals_pending(ctx):
         (runs_with(run_id=None), "keeps_its_definition", "runs", "found 'new'"),
         (runs_with(scope="ben"), "scope_and_deps", "scopes", "for ben"),
         (ReportsAcrossScopes, "no_other_scope", "scopes", "`steps` in another scope"),
-        (without("limit"), "each_limit", "limits", "found 3"),
+        (without("max_concurrency"), "each_limit", "limits", "found 3"),
         (without("reduce"), "a_majority", "results", "the majority of"),
         (without("retries"), "growing_pause", "retries", "No x."),
         (without("roles"), "keeps_its_roles", "approvals", "without the role"),

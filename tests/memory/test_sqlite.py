@@ -70,7 +70,7 @@ async def test_vector_search_without_numpy_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, sqlite_vectors.__name__)
     async with hosting("3") as host:
         await host.memory.add("abc")
-        with pytest.raises(ParError, match=r"par-host\[vectors\]"):
+        with pytest.raises(ParError, match=r"\.\[vectors\]"):
             await host.memory.search("abc")
 
 
