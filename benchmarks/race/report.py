@@ -46,13 +46,13 @@ class Measure:
 
 MEASURES = [
     Measure("CPU per turn", "ms", "turn", "cpu_ms", 0.4),
-    Measure("CPU per turn at turns 181-200", "ms", "long", "last_cpu_ms", 0.1),
+    Measure("CPU per turn, 181-200", "ms", "long", "last_cpu_ms", 0.1),
     Measure("CPU per streamed delta", "µs", "stream", "cpu_us_per_delta", 0.3),
     Measure("CPU per paced delta", "µs", "paced", "cpu_us_per_delta", 0.8),
     Measure("CPU per turn over TLS", "ms", "tls", "cpu_ms", None),
-    Measure("Throughput of 200 sessions", "turns/s", "fanout", "turns_per_s", 5, more_is_better=True),
+    Measure("Rate of 200 sessions", "turns/s", "fanout", "turns_per_s", 5, more_is_better=True),
     Measure("Cold start to first answer", "ms", "cold", "wall_ms", 0.4),
-    Measure("Peak memory of 200 sessions", "MB", "fanout", "peak_rss_mb", 0.6),
+    Measure("Memory of 200 sessions", "peak MB", "fanout", "peak_rss_mb", 0.6),
 ]
 
 
