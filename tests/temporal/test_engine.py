@@ -124,10 +124,10 @@ async def test_a_worker_that_cannot_do_the_step_is_an_error_and_the_run_is_kept(
         async with cluster.host() as host:
             async with cluster.host(worker=True, **wrong):
                 with pytest.raises(ParError, match=cluster.engine["task_queue"]) as raised:
-                    await host.workflows.run(flow(call("pay", "a")), run_id="r")
+                    await host.workflows.run(flow(call("pay", "a")), run_id=code)
             assert raised.value.code == code
             async with cluster.host(worker=True):
-                assert (await host.workflows.resume("r")).output == "a"
+                assert (await host.workflows.resume(code)).output == "a"
 
     await asyncio.gather(case("foreign_store", dsn=postgres_dsn()), case("unknown_tool", tools=False))
 
