@@ -51,6 +51,15 @@ def discard_typed_input() -> None:
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
+def sync_file(descriptor: int) -> None:
+    """Return once what was written is on the disk itself."""
+    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        with suppress(OSError):  # not every file system has this
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def lock_byte(descriptor: int, offset: int) -> bool:
     """Try to lock one byte of an open file against other processes, until unlocked or this process dies.
 

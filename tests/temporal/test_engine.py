@@ -78,7 +78,8 @@ async def test_cancelling_stops_the_step_on_another_host_and_temporal_holds_no_u
             assert cluster.pids("cut", "private") == cluster.pids("began", "private") == [os.getpid()]
         ids = [id async for id in host.sessions.ids(scope="private-user") if id.startswith("step_")]
     client = await Client.connect(cluster.engine["address"])
-    histories = [await client.get_workflow_handle(id).fetch_history() for id in ids]
+    queue = cluster.engine["task_queue"]  # in the id, so that stores in one namespace never meet
+    histories = [await client.get_workflow_handle(f"{queue}/{id}").fetch_history() for id in ids]
     stored = b"".join(event.SerializeToString() for history in histories for event in history.events)
     assert len(ids) == 2
     assert all(id.encode() in stored for id in ids)

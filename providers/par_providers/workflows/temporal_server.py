@@ -65,7 +65,7 @@ class Server:
                 await client.start_workflow(
                     self.sdk.STEP,
                     config.heartbeat_timeout,
-                    id=id,
+                    id=self._execution(id),
                     task_queue=config.task_queue,
                     task_timeout=timedelta(seconds=min(config.heartbeat_timeout, 10)),
                 )
@@ -75,7 +75,7 @@ class Server:
 
     async def result(self, id: str) -> None:
         """Wait until the step's execution is over."""
-        handle = (await self.client()).get_workflow_handle(id)
+        handle = (await self.client()).get_workflow_handle(self._execution(id))
         async with self._calling(None):
             try:
                 await handle.result()
@@ -84,19 +84,23 @@ class Server:
 
     async def is_queued(self, id: str) -> bool:
         """Whether the step waits for a worker to take it."""
-        handle = (await self.client()).get_workflow_handle(id)
+        handle = (await self.client()).get_workflow_handle(self._execution(id))
         async with self._calling(self._config.timeout):
             return bool(self.sdk.is_queued(await handle.describe()))
 
     async def terminate(self, id: str) -> None:
         """Unlike a request to cancel, this needs no worker. One that has the step hears of it at its next heartbeat."""
-        handle = (await self.client()).get_workflow_handle(id)
+        handle = (await self.client()).get_workflow_handle(self._execution(id))
         async with self._calling(self._config.timeout):
             try:
                 await handle.terminate(reason="The step was cancelled.")
             except self.sdk.RPCError as error:
                 if error.status.name != "NOT_FOUND":
                     raise
+
+    def _execution(self, id: str) -> str:
+        """Ids are shared across a namespace, and two stores may have the same step."""
+        return f"{self._config.task_queue}/{id}"
 
     @asynccontextmanager
     async def _calling(self, timeout: float | None) -> AsyncIterator[None]:

@@ -7,16 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from par_host import RecordBatch
+from par_host import RecordBatch, capabilities
 from par_providers.storage.jsonl import lines, names
 from par_providers.storage.jsonl.reading import BINARY, LogFile
-
-try:
-    import fcntl
-
-    _FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)  # where it exists, fsync stops at the drive's cache
-except ImportError:
-    _FULL_SYNC = None
 
 
 class Mark(NamedTuple):
@@ -154,26 +147,18 @@ def _write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.write(descriptor, rest) :]
-    _sync(descriptor)
+    capabilities.sync_file(descriptor)
 
 
 def _cut(descriptor: int, size: int) -> None:
     os.ftruncate(descriptor, size)
-    _sync(descriptor)
-
-
-def _sync(descriptor: int) -> None:
-    if _FULL_SYNC is not None:
-        with suppress(OSError):  # not every file system has it
-            fcntl.fcntl(descriptor, _FULL_SYNC)
-            return
-    os.fsync(descriptor)
+    capabilities.sync_file(descriptor)
 
 
 def _sync_folder(folder: Path) -> None:
     if flag := getattr(os, "O_DIRECTORY", 0):  # without it, a folder cannot be opened
         descriptor = os.open(folder, os.O_RDONLY | flag)
         try:
-            _sync(descriptor)
+            capabilities.sync_file(descriptor)
         finally:
             os.close(descriptor)
