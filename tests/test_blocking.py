@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import signal
 import threading
 
@@ -68,7 +69,7 @@ def test_its_own_loop_is_refused_and_a_tools_thread_is_not():
             """Ask."""
             return host.agents.invoke("a", "Go").text
 
-        assert asyncio.iscoroutinefunction(on_loop)
+        assert inspect.iscoroutinefunction(on_loop)
         assert "its own event loop" in host.tools.call("on_loop").content
         assert host.tools.call("in_thread").content == "One."
 

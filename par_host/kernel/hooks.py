@@ -161,7 +161,7 @@ async def _descend(links: list[_Link], depth: int, value: Any, innermost: Callab
 
 def _holding(function: Callable[..., Any], mark: Callable[[Any], Any]) -> ModuleType:
     """A namespace for pluggy to scan. It holds a stand-in, since a method takes no mark."""
-    if not inspect.isroutine(function):
+    if not (inspect.isroutine(function) and hasattr(function, "__name__")):  # from Python 3.14 a partial is a routine
         raise ParError(f"A {type(function).__name__} is no hook.", code="invalid_hook", remedy="Give a function.")
     holder = ModuleType(function.__name__)
     setattr(holder, function.__name__, mark(wraps(function, updated=())(lambda: None)))

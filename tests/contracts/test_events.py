@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -50,7 +51,7 @@ class ForgetsTheUndo(Wrapper):
 
 class CallsInline(Wrapper):
     def subscribe(self, kind, handler):
-        if asyncio.iscoroutinefunction(handler):
+        if inspect.iscoroutinefunction(handler):
             return self.real.subscribe(kind, handler)
         self.publish = lambda event: (self.real.publish(event), handler(event))
         return lambda: None
