@@ -117,6 +117,7 @@ def broken_links(page):
 
 
 @each_page(page for page in PAGES if RUNNABLE.search(page.read_text(encoding="utf-8")))
+@pytest.mark.real
 def test_the_code_runs(page):
     failure = failure_of(page)
     assert not failure, failure
