@@ -65,12 +65,12 @@ def test_the_campaign_catches_a_store_that_acknowledges_before_it_writes():
 
 
 def test_the_campaigns_model_refuses_what_providers_refuse():
-    is_paired = runpy.run_path(str(BENCHMARKS / "crash_worker.py"))["is_paired"]
+    is_valid = runpy.run_path(str(BENCHMARKS / "crash_worker.py"))["is_valid_request"]
     user, asks = Message("user"), Message("assistant", tool_calls=(ToolCall("t", id="a"), ToolCall("t", id="b")))
     a, b = Message("tool", call_id="a"), Message("tool", call_id="b")
-    assert is_paired([user, asks, a, b, user])
+    assert is_valid([user, asks, a, b, user])
     for messages in ([asks, a], [asks, b, a], [asks, a, user, b], [asks, a, b, b], [user, a]):
-        assert not is_paired(messages)
+        assert not is_valid(messages)
 
 
 @pytest.mark.real
