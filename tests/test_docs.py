@@ -137,6 +137,15 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+def test_the_tables_name_only_flags_that_exist():
+    sources = [*(ROOT / "par_host").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
+    known = set(re.findall(r'"(--[a-z-]+)"', "".join(path.read_text(encoding="utf-8") for path in sources)))
+    usages = [re.findall(r"^\| `([^`]*)`", page.read_text(encoding="utf-8"), re.MULTILINE) for page in PAGES]
+    named = {flag for page in usages for usage in page for flag in re.findall(r"--[a-z][a-z-]*", usage)}
+    assert "--status" in named
+    assert named - known == set()
+
+
 def test_the_table_of_extras_is_whole():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
     table = (ROOT / "docs/quickstart.md").read_text(encoding="utf-8")
