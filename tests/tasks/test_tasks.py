@@ -150,3 +150,14 @@ async def test_a_worker_that_lacks_the_tool_leaves_the_task_to_another(tmp_path,
             await asyncio.sleep(0.01)
         tip = await host.sessions.tip("t")
     assert tip.status == "scheduled" and tip.wake_at > tip.header.created_at + 4000
+
+
+async def test_a_session_that_takes_a_deleted_tasks_id_holds_up_no_other_task(tmp_path):
+    async with asyncio.timeout(3), host_in(tmp_path, poll_interval=60) as host:
+        noting(host, [])
+        await host.tasks.submit(note(delay=600, priority=9), id="taken")
+        await host.sessions.delete("taken")
+        async with host.sessions.exclusive("taken", create=True) as other:
+            other.append("app/note", {}, status="waiting")
+        assert (await host.tasks.wait((await host.tasks.submit(note())).id)).status == "completed"
+        assert (await host.sessions.tip("taken")).seq == 1

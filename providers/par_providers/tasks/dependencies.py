@@ -29,11 +29,11 @@ async def are_met(sessions: SessionService, session: LogicalSession, log: TaskLo
     news = {}
     for id in log.dependencies.keys() - log.succeeded.keys():
         tip = await _dependency(sessions, log, id)
-        if tip and not _has_ended(tip):
+        if tip and not has_ended(tip):
             if not log.has_signed:
                 await _sign(sessions, tip.header, session.id)
                 tip = await _dependency(sessions, log, id)
-            if tip and not _has_ended(tip):
+            if tip and not has_ended(tip):
                 continue
         news[id] = tip is not None and tip.status == "completed"
     outcomes = [*log.succeeded.values(), *news.values()]
@@ -72,6 +72,12 @@ async def find(sessions: SessionService, id: str, scope: str) -> SessionTip | No
         return None
 
 
+async def find_same(sessions: SessionService, id: str, scope: str, created_at: int) -> SessionTip | None:
+    """None for a task that was deleted, even if another session has taken its id."""
+    tip = await find(sessions, id, scope)
+    return tip if tip and tip.header.kind == KIND and tip.header.created_at == created_at else None
+
+
 async def _sign(sessions: SessionService, dependency: SessionHeader, id: str) -> None:
     list_id = derived_id("dependants", dependency)
     async with sessions.exclusive(list_id, create=True, kind="task_dependants", parent=dependency) as dependants:
@@ -79,10 +85,8 @@ async def _sign(sessions: SessionService, dependency: SessionHeader, id: str) ->
 
 
 async def _dependency(sessions: SessionService, log: TaskLog, id: str) -> SessionTip | None:
-    """None for one that was deleted."""
-    tip = await find(sessions, id, log.header.scope)
-    return tip if tip and tip.header.created_at == log.dependencies[id] else None
+    return await find_same(sessions, id, log.header.scope, log.dependencies[id])
 
 
-def _has_ended(tip: SessionTip) -> bool:
+def has_ended(tip: SessionTip) -> bool:
     return tip.status in _ENDED

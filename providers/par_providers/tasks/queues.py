@@ -2,7 +2,7 @@
 
 from par_host import Context, LogicalSession, ParError, SessionHeader, now_ms
 from par_providers.tasks.course import Course
-from par_providers.tasks.dependencies import find
+from par_providers.tasks.dependencies import find, find_same, has_ended
 from par_providers.tasks.log import KIND, TaskLog, derived_id, if_free
 
 
@@ -73,8 +73,8 @@ class OwnQueue:
     async def claim(self, kind: str) -> SessionHeader | None:
         for tasks in reversed(self._own):
             for header in [header for id, header in tasks.items() if id not in self._served]:
-                tip = await find(self._sessions, header.id, header.scope)
-                if tip is None or (tip.status in ("completed", "failed", "cancelled") and tip.wake_at is None):
+                tip = await find_same(self._sessions, header.id, header.scope, header.created_at)
+                if tip is None or (has_ended(tip) and tip.wake_at is None):
                     del tasks[header.id]
                 elif _is_due(tip.wake_at) or (tip.status == "waiting" and await self._is_decided(header)):
                     self._served.add(header.id)
