@@ -95,3 +95,13 @@ async def test_the_example_answers_from_the_projects_docs(tmp_path):
         answer = await runpy.run_path(folder / "ask_docs.py")["ask"](host, "Who holds a session's lease?")
     assert answer.startswith("One host holds it.\n\nSources:") and "- docs/sessions.md" in answer
     assert "lease" in model.requests[0].messages[-2].text
+
+
+async def test_a_collection_that_the_composition_may_name_is_searched_by_a_run():
+    documents = {"collection": "train\u00a0times", "inject": True}
+    async with running("At nine.", plugins={"documents": documents}) as (host, _):
+        await add(host, "a.txt", "Trains leave at nine.")
+        assert await cited(host, await host.agents.invoke("a", "trains")) == ["a.txt"]
+        for wrong in ("", "a\n", "a" * 201, "\ud800", 1):
+            with failing("invalid_input"):
+                await host.get("documents").search("trains", collection=wrong)

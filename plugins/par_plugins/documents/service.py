@@ -8,14 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from par_host import ALL_SCOPES, DEFAULT_SCOPE, AnyScope, Context, Ingested, ParError, Passage, SearchMode
 from par_plugins.documents import citations
-from par_plugins.documents.config import Config
+from par_plugins.documents.config import Config, Name
 from par_plugins.documents.formats import Formats
 from par_plugins.documents.ingestion import Ingestion
 from par_plugins.documents.shelf import Shelf, chunks_of
 
 _DEEPEST = 1000  # how far a search looks past the chunks of a file that is half stored
+_NAME = TypeAdapter(Name)
 
 
 class Documents:
@@ -69,9 +72,11 @@ class Documents:
     def _named(self, collection: str | None) -> str:
         if collection is None:
             return self._config.collection
-        if not (isinstance(collection, str) and 0 < len(collection) <= 200 and collection.isprintable()):
-            raise ParError(f"{collection!r:.80} names no collection.", remedy="Use 1 to 200 printable characters.")
-        return collection
+        try:
+            return _NAME.validate_python(collection, strict=True)
+        except ValidationError:
+            remedy = "Use 1 to 200 characters, with no control ones."
+            raise ParError(f"{collection!r:.80} names no collection.", remedy=remedy) from None
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
