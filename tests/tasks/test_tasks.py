@@ -161,3 +161,13 @@ async def test_a_session_that_takes_a_deleted_tasks_id_holds_up_no_other_task(tm
             other.append("app/note", {}, status="waiting")
         assert (await host.tasks.wait((await host.tasks.submit(note())).id)).status == "completed"
         assert (await host.sessions.tip("taken")).seq == 1
+
+
+async def test_half_a_surrogate_pair_does_not_make_a_task_conflict_with_itself(tmp_path):
+    done = []
+    async with asyncio.timeout(3), host_in(tmp_path) as host:
+        noting(host, done)
+        for _ in range(2):
+            await host.tasks.submit(note("cut \ud83d"), id="t")
+        await host.tasks.wait("t")
+    assert done == ["cut \ufffd"]
