@@ -1,7 +1,6 @@
 """The ASGI application: what every request passes through on its way to a route."""
 
 import asyncio
-import logging
 from contextlib import AbstractAsyncContextManager
 from urllib.parse import quote, unquote
 
@@ -17,9 +16,7 @@ from par_plugins.server import api, inspector, openai
 from par_plugins.server.access import CALLER, Gate
 from par_plugins.server.background import Background
 from par_plugins.server.config import Config
-from par_plugins.server.errors import error_response
-
-logger = logging.getLogger("par_host.server")
+from par_plugins.server.errors import error_response, unexpected
 
 
 class Server:
@@ -117,5 +114,4 @@ def _as_par_error(error: Exception) -> ParError:
         return ParError(cause, code="method_not_allowed", remedy=f"Use one of {allow}.", details={"allow": allow})
     if isinstance(error, HTTPException) and error.status_code == 404:
         return ParError("There is no such path.", code="not_found", remedy="See openapi.json, and percent-encode ids.")
-    logger.error("A request failed.", exc_info=error)
-    return ParError("The server failed.", category="internal", remedy="Its log has the cause.")
+    return unexpected(error)

@@ -1,12 +1,15 @@
 """Failures as HTTP responses: in OpenAI's shape under /v1, and in ours elsewhere."""
 
 import json
+import logging
 import math
 from typing import Any
 
 from starlette.responses import Response
 
 from par_host import ParError
+
+logger = logging.getLogger("par_host.server")
 
 _BY_CATEGORY = {
     "invalid_input": 400,
@@ -31,6 +34,12 @@ _CODES = {
 }
 _BY_CODE = {code: status for status, codes in _CODES.items() for code in codes.split()}
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def unexpected(error: Exception) -> ParError:
+    """The cause goes to the log, and not to the client."""
+    logger.error("A request failed.", exc_info=error)
+    return ParError("The server failed.", category="internal", remedy="Its log has the cause.")
 
 
 def status_of(error: ParError) -> int:

@@ -1,7 +1,6 @@
 """The response to a chat request, whole or as server-sent events. The turn lasts only as long as its client."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -15,8 +14,6 @@ from par_host import ParError, Usage, new_id
 from par_plugins.server import bodies, errors
 from par_plugins.server.openai.answering import Answer, Outbox
 from par_plugins.server.openai.conversations import Exchange
-
-logger = logging.getLogger("par_host.server")
 
 
 class Completion(Response):
@@ -107,9 +104,8 @@ def _outcome(turn: asyncio.Task[Answer]) -> Answer | ParError:
         return turn.result()
     except ParError as error:
         return error
-    except Exception:
-        logger.exception("A chat completion failed.")
-        return ParError("The server failed.", category="internal", remedy="Its log has the cause.")
+    except Exception as error:
+        return errors.unexpected(error)
 
 
 def _event(data: object) -> str:
