@@ -33,6 +33,11 @@ def is_object(text: str) -> bool:
         return False
 
 
+def as_logged(value: Any) -> Any:
+    """JSON data as a log gives it back, so that a repeat can be compared with what was stored."""
+    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+
+
 def well_formed(text: str) -> str:
     """The text with its surrogate pairs joined, and U+FFFD for each half that stands alone."""
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -1,7 +1,6 @@
 """The `TaskService`."""
 
 import asyncio
-import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -23,7 +22,7 @@ from par_host import (
 )
 from par_providers.support.listing import listed
 from par_providers.support.waking import Claimer
-from par_providers.support.wire_json import well_formed
+from par_providers.support.wire_json import as_logged
 from par_providers.tasks import dependencies, work
 from par_providers.tasks.course import Course
 from par_providers.tasks.log import KIND, TaskLog, session_status
@@ -52,7 +51,7 @@ class Tasks:
             log = await TaskLog.read(self._sessions, id, scope)
         except ParError as error:
             raise _taken(id) if error.code == "task_not_found" else error from None
-        if log.task != _as_logged(task):
+        if log.task != Task(**as_logged(task.model_dump(exclude_defaults=True))):
             raise _taken(id)
         if run_here:
             self._queue.add(log)
@@ -117,11 +116,6 @@ class Tasks:
     def _changed(self, log: TaskLog) -> None:
         for waiter in self._waiters.get(log.header.id, ()):
             waiter.set()
-
-
-def _as_logged(task: Task) -> Task:
-    """The log holds U+FFFD for half of a surrogate pair."""
-    return Task(**json.loads(well_formed(json.dumps(task.model_dump(exclude_defaults=True), ensure_ascii=False))))
 
 
 def _check_statuses(statuses: Collection[str]) -> None:

@@ -22,6 +22,7 @@ from par_host import (
 )
 from par_providers.support.observers import observed
 from par_providers.support.waking import logger, wake
+from par_providers.support.wire_json import as_logged
 from par_providers.workflows import checking
 from par_providers.workflows.config import Config
 from par_providers.workflows.engine import Engine
@@ -189,7 +190,7 @@ class Passes:
 
 
 def check_repeat(log: RunLog, start: Mapping[str, Any]) -> None:
-    if any(log.start[key] != start[key] for key in ("workflow", "inputs")):
+    if any(log.start[key] != as_logged(start[key]) for key in ("workflow", "inputs")):
         cause = f"The run id {log.header.id!r} was used with other inputs, or another workflow."
         raise ParError(cause, code="request_conflict", remedy="Give each run an id of its own.")
 
