@@ -115,14 +115,15 @@ def certified(name):
     return tls
 
 
+async def pipe(reader, writer):
+    with closing(writer), suppress(OSError):
+        while data := await reader.read(65536):
+            writer.write(data)
+
+
 @pytest.mark.parametrize("scheme", ["http", "https"])
 async def test_https_goes_through_a_connect_proxy(monkeypatch, scheme):
     heads, tunnels, tls = [], [], certified("DNS:models.invalid,IP:127.0.0.1")
-
-    async def pipe(reader, writer):
-        with closing(writer), suppress(OSError):
-            while data := await reader.read(65536):
-                writer.write(data)
 
     async def tunnel(reader, writer):  # whatever is asked for, it leads to the test's server
         tunnels.append(asyncio.current_task())
@@ -143,6 +144,37 @@ async def test_https_goes_through_a_connect_proxy(monkeypatch, scheme):
     (head,), inner = heads, server.requests[0].headers
     assert head.startswith("CONNECT models.invalid:443 ") and "Basic YW5hOnB3" in head and "the-key" not in head
     assert inner["authorization"] == "Bearer the-key" and "proxy-authorization" not in inner
+
+
+@pytest.mark.parametrize("manner", ["works", "silent", "junk", "hangs up"])
+async def test_a_socks_proxy_is_used_and_a_faulty_one_is_named_and_let_go(server, monkeypatch, manner):
+    server.default, ended = completion("ok"), asyncio.Event()
+
+    async def socks(reader, writer):
+        with closing(writer):
+            await reader.readexactly(3)
+            if manner == "works":
+                writer.write(b"\x05\x00")
+                assert b"models.invalid" in await reader.read(100)
+                writer.write(b"\x05\x00\x00\x01" + bytes(6))
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", server.port)
+                await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
+            elif manner != "hangs up":
+                writer.write(b"HTTP/1.1 400 No\r\n\r\n" if manner == "junk" else b"")
+                await reader.read()
+        ended.set()
+
+    async with await asyncio.start_server(socks, "127.0.0.1", 0) as proxy:
+        monkeypatch.setenv("http_proxy", f"socks5://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        patience = 0.1 if manner == "silent" else 5
+        async with calling_openai(server, base_url="http://models.invalid/v1", connect_timeout=patience) as ask:
+            if manner == "works":
+                assert (await ask()).message.text == "ok"
+            else:
+                failure = await ask.failure()
+                assert failure.code == "connection_failed" and "through the proxy" in failure.message
+                await ended.wait()
+        await ended.wait()
 
 
 async def test_tls_is_verified(monkeypatch):

@@ -147,9 +147,9 @@ class _Route:
         import httpx
 
         from par_providers.support.proxies import proxy_for
-        from par_providers.support.sockets import Sockets
+        from par_providers.support.sockets import Proxied, Sockets
 
-        self._httpcore, self._sockets = httpcore, Sockets()
+        self._httpcore, self._proxied, self._sockets = httpcore, Proxied, Sockets()
         self.dropped = (httpcore.ReadError, httpcore.WriteError, httpcore.RemoteProtocolError)
         parsed = httpx.URL(url).copy_with(userinfo=b"")
         self._url = httpcore.URL(
@@ -179,10 +179,10 @@ class _Route:
         self._headers = [(name.encode(), value.encode()) for name, value in every.items()]
 
     def connection(self) -> "_Connection":
-        shared: dict[str, Any] = {"keepalive_expiry": _KEEP_IDLE_SECONDS, "network_backend": self._sockets}
-        if self._proxy:  # only a pool knows how to go through one
-            return self._httpcore.AsyncConnectionPool(self._tls, self._proxy, max_connections=1, **shared)
-        return self._httpcore.AsyncHTTPConnection(self._url.origin, self._tls, **shared)
+        if self._proxy:
+            return self._proxied(self._tls, self._proxy, _KEEP_IDLE_SECONDS)
+        origin = self._url.origin
+        return self._httpcore.AsyncHTTPConnection(origin, self._tls, _KEEP_IDLE_SECONDS, network_backend=self._sockets)
 
     def has_expired(self, connection: "_Connection") -> bool:
         """A pool replaces its connection by itself."""

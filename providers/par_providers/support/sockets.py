@@ -31,7 +31,7 @@ class Sockets(httpcore.AsyncNetworkBackend):
         try:
             async with asyncio.timeout(timeout):
                 _transport, socket = await asyncio.get_running_loop().create_connection(
-                    lambda: _Socket(self._scratch), host, port, happy_eyeballs_delay=head_start
+                    lambda: _Socket(self._scratch, timeout), host, port, happy_eyeballs_delay=head_start
                 )
         except TimeoutError as error:
             raise httpcore.ConnectTimeout from error
@@ -43,7 +43,9 @@ class Sockets(httpcore.AsyncNetworkBackend):
 class _Socket(asyncio.BufferedProtocol, httpcore.AsyncNetworkStream):
     """What is written goes out with the next read, so that a request's head and body share a packet."""
 
-    def __init__(self, scratch: memoryview) -> None:
+    def __init__(self, scratch: memoryview, connect_timeout: float | None) -> None:
+        self._connect_timeout = connect_timeout or 1e9
+        self._in_handshake = False
         self._scratch, self._loop = scratch, asyncio.get_running_loop()
         self._unsent: list[bytes] = []
         self._unread: deque[bytes] = deque()
@@ -112,7 +114,8 @@ class _Socket(asyncio.BufferedProtocol, httpcore.AsyncNetworkStream):
 
     def _set_deadline(self, timeout: float | None) -> None:
         """One timer serves many reads: it is moved on only when it finds that it came too early."""
-        self._deadline = self._loop.time() + (1e9 if timeout is None else timeout)
+        self._in_handshake = timeout is None
+        self._deadline = self._loop.time() + (self._connect_timeout if timeout is None else timeout)
         if self._timer is None or self._timer.when() > self._deadline:
             if self._timer:
                 self._timer.cancel()
@@ -124,7 +127,7 @@ class _Socket(asyncio.BufferedProtocol, httpcore.AsyncNetworkStream):
             if timer.when() < self._deadline:
                 self._timer = self._loop.call_at(self._deadline, self._expire)
             else:
-                self._waiter.set_exception(httpcore.ReadTimeout())
+                self._waiter.set_exception(httpcore.ConnectTimeout() if self._in_handshake else httpcore.ReadTimeout())
 
 
 class _Tls(httpcore.AsyncNetworkStream):
@@ -189,3 +192,32 @@ class _Tls(httpcore.AsyncNetworkStream):
                 self._received.write(data)
             else:
                 self._received.write_eof()
+
+
+class Proxied(httpcore.AsyncConnectionPool):
+    """One connection through a proxy. httpcore neither bounds a SOCKS handshake nor closes one that failed."""
+
+    def __init__(self, tls: ssl.SSLContext | None, proxy: httpcore.Proxy, keepalive_expiry: float) -> None:
+        self._watched = _Watched()
+        super().__init__(tls, proxy, 1, keepalive_expiry=keepalive_expiry, network_backend=self._watched)
+
+    async def handle_async_request(self, request: httpcore.Request) -> httpcore.Response:
+        try:
+            return await super().handle_async_request(request)
+        except Exception as error:
+            if type(error).__module__.startswith("socksio"):
+                raise httpcore.ProxyError("it does not speak SOCKS 5") from None
+            raise
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if self._watched.latest:
+            await self._watched.latest.aclose()
+
+
+class _Watched(Sockets):
+    latest: _Socket | None = None
+
+    async def connect_tcp(self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any) -> _Socket:
+        self.latest = await super().connect_tcp(host, port, timeout)
+        return self.latest
