@@ -58,7 +58,8 @@ def test_mounting_loads_and_makes_nothing():
         from par_host import Host
         async def main():
             async with Host.from_dict({}):
-                print([name for name in sys.modules if ".queries." in name or name in ("Stemmer", "snowballstemmer", "sqlite3")])
+                heavy = ("Stemmer", "snowballstemmer", "sqlite3")
+                print([name for name in sys.modules if ".queries." in name or name in heavy])
         asyncio.run(main())"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "['par_providers.queries.sqlite']\n"
     assert not list(Path().iterdir())
