@@ -5,7 +5,7 @@ import jsonschema_rs
 import pytest
 
 from par_host import CompositionError, Host, ParError, Workflow, WorkflowStep
-from support.cli import par
+from support.cli import par, par_child
 
 KINDS = "agent, tool, approval, steps, parallel, when, map, loop, workflow"
 
@@ -226,6 +226,6 @@ def test_par_check_resolves_workflows_and_reports_each_fault_once():
 
 @pytest.mark.real
 def test_the_schema_describes_steps_at_any_depth():
-    schema = jsonschema_rs.validator_for(par("schema").json)
+    schema = jsonschema_rs.validator_for(par_child("schema").json)  # a process of its own, as users run it
     for step, valid in (say(on_failure=say()), True), (say(retrys=1), False), (say(on_failure="skip"), False):
         assert schema.is_valid({"workflows": {"w": {"steps": [{"loop": nested(3, step), "max_rounds": 2}]}}}) is valid
