@@ -7,8 +7,10 @@ import ssl
 import subprocess
 from contextlib import closing, suppress
 
+import httpx
 import pytest
 
+from par_providers.support.http_route import Route
 from par_providers.support.proxies import proxy_for
 from support.model_calls import calling, calling_openai
 from support.model_server import ModelServer, Reply, completion, delta, finish, stream, until
@@ -202,6 +204,21 @@ async def test_megabytes_pass_both_ways(monkeypatch, secure):
     async with ModelServer(default=completion(text), tls=tls) as server, calling_openai(server) as ask:
         assert [(await ask(instructions=text)).message.text == text for _ in range(2)] == [True, True]
         assert text in str(server.requests[1].body) and server.connections == 1
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://API.example.com:443/v1/chat",
+        "http://user:pw@[::1]:8080/a b/%C3%A9/é?api-version=2024-01&k=a+b/c",
+        "https://bücher.example",
+        "http://my_host:81/v1",
+    ],
+)
+def test_a_url_is_read_as_httpx_reads_it(url):
+    request, expected = Route(url, {}).request(b"", {}), httpx.URL(url)
+    assert (request.url.host, request.url.port) == (expected.raw_host, expected.port)
+    assert (request.url.target, dict(request.headers)[b"host"]) == (expected.raw_path, expected.netloc)
 
 
 async def test_plain_http_loads_no_certificates(server, monkeypatch):

@@ -9,20 +9,16 @@ import zlib
 from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 from par_host import ParError
 
 if TYPE_CHECKING:
-    import httpcore
-
-    _Connection: TypeAlias = httpcore.AsyncHTTPConnection | httpcore.AsyncConnectionPool
+    from par_providers.support.http_route import Connection, Route
 
 MAX_RESPONSE_BYTES = 128 << 20
 """After decompression. A stream of 128,000 tokens is about a third of it."""
-_KEEP_IDLE_SECONDS = 30
 _LINGER_SECONDS = 0.25
 
 
@@ -40,6 +36,13 @@ def public_url(url: str) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
 
 
+def basic_credentials(url: str) -> str:
+    """The URL's user and password as HTTP Basic authentication sends them, if it has any."""
+    parts = urlsplit(url)
+    pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+    return b64encode(pair.encode()).decode() if pair != ":" else ""
+
+
 class HttpPool:
     """It imports and opens nothing before the first request. `timeout` bounds each wait for the server."""
 
@@ -49,14 +52,14 @@ class HttpPool:
         self._url, self._headers = url, headers
         self._timeouts = {"connect": connect_timeout, "read": timeout}
         self._slots = asyncio.Semaphore(max_connections)
-        self._idle: list[_Connection] = []
-        self._route: _Route | None = None
+        self._idle: list[Connection] = []
+        self._route: Route | None = None
         self._closed = False
 
     async def post(self, body: bytes, reader: Reader) -> None:
         async with self._slots:
             try:
-                route = self._route = self._route or _Route(self._url, self._headers)
+                route = self._route or self._find_route()
                 while self._idle and route.has_expired(self._idle[-1]):
                     await self._idle.pop().aclose()
                 if not (self._idle and await self._exchange(route, self._idle.pop(), body, reader, reused=True)):
@@ -70,8 +73,15 @@ class HttpPool:
         while self._idle:
             await self._idle.pop().aclose()
 
+    def _find_route(self) -> "Route":
+        from par_providers.support.http_route import Route
+
+        login = {"authorization": f"Basic {credentials}"} if (credentials := basic_credentials(self._url)) else {}
+        self._route = Route(self._url, {**login, **self._headers})
+        return self._route
+
     async def _exchange(
-        self, route: "_Route", connection: "_Connection", body: bytes, reader: Reader, *, reused: bool
+        self, route: "Route", connection: "Connection", body: bytes, reader: Reader, *, reused: bool
     ) -> bool:
         """False if the connection turned out to have died while it was idle."""
         chunks, reusable = None, False
@@ -100,7 +110,6 @@ class HttpPool:
         import ssl
 
         import httpcore
-        import httpx
 
         url = public_url(self._url)
         if isinstance(error, httpcore.ReadTimeout):
@@ -108,7 +117,7 @@ class HttpPool:
         if isinstance(error, zlib.error):
             return _failure(f"The answer from {url} cannot be decompressed.", "invalid_response", "Try again.")
         network = httpcore.NetworkError | httpcore.ProtocolError | httpcore.ConnectTimeout | httpcore.ProxyError
-        if not isinstance(error, network | httpx.InvalidURL):
+        if not isinstance(error, network):
             return error
         cause: BaseException = error
         while not isinstance(cause, ssl.SSLError) and (deeper := cause.__cause__ or cause.__context__):
@@ -119,7 +128,7 @@ class HttpPool:
             return _failure(f"TLS with {url} failed ({cause.reason}).", "tls_failed", remedy, retryable=passing)
         if self._route and self._route.proxy:
             url += f" through the proxy {public_url(self._route.proxy)}"
-        if isinstance(error, httpx.InvalidURL | httpcore.LocalProtocolError):
+        if isinstance(error, httpcore.LocalProtocolError):
             return ParError(f"A request to {url} cannot be made.", remedy="Correct `base_url` or `headers`.")
         if isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout | httpcore.ProxyError):
             refused = isinstance(cause, ConnectionRefusedError) or f"[Errno {errno.ECONNREFUSED}]" in str(cause)
@@ -137,81 +146,6 @@ class HttpPool:
             remedy="If the model is just slow, raise the provider's `timeout`.",
             retryable=True,
         )
-
-
-class _Route:
-    """What every request to a URL shares: its proxy, its TLS context and its headers."""
-
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        import httpcore
-        import httpx
-
-        from par_providers.support.proxies import proxy_for
-        from par_providers.support.sockets import Proxied, Sockets
-
-        self._httpcore, self._proxied, self._sockets = httpcore, Proxied, Sockets()
-        self.dropped = (httpcore.ReadError, httpcore.WriteError, httpcore.RemoteProtocolError)
-        parsed = httpx.URL(url).copy_with(userinfo=b"")
-        self._url = httpcore.URL(
-            scheme=parsed.raw_scheme, host=parsed.raw_host, port=parsed.port, target=parsed.raw_path
-        )
-        self.proxy = proxy_for(parsed.scheme, parsed.host, self._url.origin.port)
-        secure_proxy = bool(self.proxy and self.proxy.startswith("https:"))
-        self._tls = _tls_context() if parsed.scheme == "https" or secure_proxy else None
-        self._proxy = None
-        try:
-            if self.proxy:
-                proxy = httpx.Proxy(self.proxy)
-                if proxy.url.scheme.startswith("socks"):
-                    import_module("socksio")
-                tls = self._tls if secure_proxy else None
-                self._proxy = httpcore.Proxy(str(proxy.url), proxy.raw_auth, ssl_context=tls)
-        except (ValueError, ImportError, httpx.InvalidURL):
-            raise ParError(
-                "The proxy that the environment names cannot be used.",
-                code="invalid_proxy",
-                remedy='Correct https_proxy, http_proxy or all_proxy. SOCKS needs `pip install "httpx[socks]"`.',
-            ) from None
-        every = {"host": parsed.netloc.decode(), "user-agent": "par-host", "accept-encoding": "gzip"}
-        if credentials := basic_credentials(url):
-            every["authorization"] = f"Basic {credentials}"
-        every |= {name.lower(): value for name, value in headers.items()}
-        self._headers = [(name.encode(), value.encode()) for name, value in every.items()]
-
-    def connection(self) -> "_Connection":
-        if self._proxy:
-            return self._proxied(self._tls, self._proxy, _KEEP_IDLE_SECONDS)
-        origin = self._url.origin
-        return self._httpcore.AsyncHTTPConnection(origin, self._tls, _KEEP_IDLE_SECONDS, network_backend=self._sockets)
-
-    def has_expired(self, connection: "_Connection") -> bool:
-        """A pool replaces its connection by itself."""
-        if isinstance(connection, self._httpcore.AsyncConnectionPool):
-            return False
-        return connection.is_closed() or connection.has_expired()
-
-    def request(self, body: bytes, timeouts: Mapping[str, float]) -> "httpcore.Request":
-        headers = [*self._headers, (b"content-length", b"%d" % len(body))]
-        return self._httpcore.Request(
-            b"POST", self._url, headers=headers, content=body, extensions={"timeout": timeouts}
-        )
-
-
-def basic_credentials(url: str) -> str:
-    """The URL's user and password as HTTP Basic authentication sends them, if it has any."""
-    parts = urlsplit(url)
-    pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-    return b64encode(pair.encode()).decode() if pair != ":" else ""
-
-
-def _tls_context() -> Any:
-    import httpx
-
-    try:
-        return httpx.create_ssl_context()
-    except OSError:
-        remedy = "Correct or unset SSL_CERT_FILE."
-        raise ParError("The trusted certificates cannot be read.", code="tls_failed", remedy=remedy) from None
 
 
 async def _read(chunks: AsyncIterator[bytes], feed: Callable[[bytes], bool], encoding: str) -> bool:
@@ -238,7 +172,7 @@ async def _read(chunks: AsyncIterator[bytes], feed: Callable[[bytes], bool], enc
     return True
 
 
-async def _discard(connection: "_Connection", chunks: AsyncIterator[bytes] | None) -> None:
+async def _discard(connection: "Connection", chunks: AsyncIterator[bytes] | None) -> None:
     with suppress(Exception):
         await connection.aclose()
         # Reading on from a closed connection fails at once, and so ends httpcore's nested generators here and now.

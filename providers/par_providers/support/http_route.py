@@ -1,0 +1,96 @@
+"""The way to one URL: its proxy, its TLS context and its headers. It is imported at the first request."""
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TypeAlias
+from urllib.parse import quote, unquote_to_bytes, urlsplit
+
+import httpcore
+
+from par_host import ParError
+from par_providers.support.proxies import proxy_for
+from par_providers.support.sockets import Proxied, Sockets
+
+Connection: TypeAlias = httpcore.AsyncHTTPConnection | httpcore.AsyncConnectionPool
+_KEEP_IDLE_SECONDS = 30
+
+
+class Route:
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self._sockets = Sockets()
+        self.dropped = (httpcore.ReadError, httpcore.WriteError, httpcore.RemoteProtocolError)
+        try:
+            self._url, netloc = _parsed(url)
+        except ValueError:
+            raise httpcore.LocalProtocolError from None
+        origin = self._url.origin
+        self.proxy = proxy_for(origin.scheme.decode(), origin.host.decode(), origin.port)
+        secure_proxy = bool(self.proxy and self.proxy.startswith("https:"))
+        self._tls = _tls_context() if origin.scheme == b"https" or secure_proxy else None
+        self._proxy = None
+        try:
+            if self.proxy:
+                via, parts = _parsed(self.proxy)[0], urlsplit(self.proxy)
+                if parts.scheme in ("socks5", "socks5h"):
+                    import_module("socksio")
+                elif parts.scheme not in ("http", "https"):
+                    raise ValueError(parts.scheme)
+                login = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
+                tls = self._tls if secure_proxy else None
+                self._proxy = httpcore.Proxy(via, login if any(login) else None, ssl_context=tls)
+        except (ValueError, ImportError):
+            raise ParError(
+                "The proxy that the environment names cannot be used.",
+                code="invalid_proxy",
+                remedy='Correct https_proxy, http_proxy or all_proxy. SOCKS needs `pip install "httpx[socks]"`.',
+            ) from None
+        every = {"host": netloc, "user-agent": "par-host", "accept-encoding": "gzip"}
+        every |= {name.lower(): value for name, value in headers.items()}
+        self._headers = [(name.encode(), value.encode()) for name, value in every.items()]
+
+    def connection(self) -> Connection:
+        if self._proxy:
+            return Proxied(self._tls, self._proxy, _KEEP_IDLE_SECONDS)
+        origin = self._url.origin
+        return httpcore.AsyncHTTPConnection(origin, self._tls, _KEEP_IDLE_SECONDS, network_backend=self._sockets)
+
+    def has_expired(self, connection: Connection) -> bool:
+        """A pool replaces its connection by itself."""
+        if isinstance(connection, httpcore.AsyncConnectionPool):
+            return False
+        return connection.is_closed() or connection.has_expired()
+
+    def request(self, body: bytes, timeouts: Mapping[str, float]) -> httpcore.Request:
+        headers = [*self._headers, (b"content-length", b"%d" % len(body))]
+        return httpcore.Request(b"POST", self._url, headers=headers, content=body, extensions={"timeout": timeouts})
+
+
+def _parsed(url: str) -> tuple[httpcore.URL, str]:
+    """The URL in ASCII, and its Host header. Importing httpx for this would add a tenth to a cold start."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    if not host.isascii():
+        host = import_module("idna").encode(host, uts46=True).decode()
+    if not re.fullmatch(r"[\w.:%-]+", host):
+        raise ValueError(url)
+    port = None if parts.port == {"http": 80, "https": 443}.get(parts.scheme) else parts.port
+    target = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="!$%&'()*+,/:;=?@[]~")
+    netloc = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+    return httpcore.URL(scheme=parts.scheme, host=host, port=port, target=target), netloc
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trusting what httpx would."""
+    import certifi
+
+    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    try:
+        if folder and not file:
+            return ssl.create_default_context(capath=folder)
+        return ssl.create_default_context(cafile=file or certifi.where())
+    except OSError:
+        remedy = "Correct or unset SSL_CERT_FILE."
+        raise ParError("The trusted certificates cannot be read.", code="tls_failed", remedy=remedy) from None
