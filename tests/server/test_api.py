@@ -86,6 +86,16 @@ async def test_decisions_take_the_tokens_roles_and_continue_the_turn():
         assert refusal(await client.post(paths["pay"], json={"approve": False})) == (409, "already_decided")
 
 
+async def test_a_decision_continues_a_turn_that_was_cut_off_before_it_could_wait():
+    async with served() as (host, client):
+        [approval] = (await run(client, "pay:6", session_id="s"))["approvals"]
+        async with host.sessions.exclusive("s") as session:
+            session.append("turn/resume", {}, status="running")
+        await client.post(f"/api/approvals/{approval['id']}/decide", json={"approve": True})
+        await reaches(client, "/api/sessions/s", "completed")
+        assert ledger() == ["paid 6"]
+
+
 @pytest.mark.parametrize("wait", [True, False])
 async def test_resuming_and_cancelling_by_hand(wait):
     async with served(local_roles=["manager"]) as (_, client):

@@ -69,10 +69,16 @@ async def decide_approval(call: Call, id: str, body: Decision) -> Approval:
 
 async def _go_on(ctx: Context, asker: SessionHeader) -> None:
     """A run that is still going may have looked at the approval already, and be about to wait for it."""
-    while (status := (await ctx.sessions.tip(asker.id, scope=asker.scope)).status) == "running":
-        await asyncio.sleep(_LOOK_AGAIN)
-    if status != "waiting":
-        return
+    while True:
+        try:
+            async with ctx.sessions.exclusive(asker.id, scope=asker.scope) as session:
+                if session.status not in ("waiting", "running"):  # one that is running, and was free, has crashed
+                    return
+            break
+        except ParError as error:
+            if error.code != "session_busy":
+                raise
+            await asyncio.sleep(_LOOK_AGAIN)
     if asker.kind == "conversation":
         await ctx.agents.resume(asker.id, scope=asker.scope)
     elif ctx.workflows:
