@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
 from par_host import Approval, ApprovalService, Context, ParError, plugin
+from par_plugins.support.loopback import bypasses_proxy
 
 if TYPE_CHECKING:
     import httpx
@@ -82,7 +83,9 @@ class Webhook:
     def _connect(self) -> "httpx.AsyncClient":
         import httpx
 
-        self._client = self._client or httpx.AsyncClient(timeout=None, follow_redirects=False)
+        if not self._client:
+            direct = httpx.AsyncHTTPTransport() if bypasses_proxy(self._config.url) else None
+            self._client = httpx.AsyncClient(timeout=None, follow_redirects=False, transport=direct)
         return self._client
 
     async def _post(self, client: "httpx.AsyncClient", body: bytes) -> bytes:

@@ -97,3 +97,15 @@ def test_a_wrong_address_and_an_empty_secret_are_faults():
     with pytest.raises(CompositionError) as raised:
         hosted(url="127.0.0.1/approvals", secret="")
     assert {fault.key.rpartition(".")[2] for fault in raised.value.faults} == {"url", "secret"}
+
+
+async def test_a_proxy_carries_deliveries_except_to_this_machine(monkeypatch):
+    async with ModelServer(default=plain({**YES, "by": "far"})) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.url)
+        async with desk() as (server, _, result):
+            assert (result.status, len(server.requests), proxy.requests) == ("completed", 1, [])
+        async with hosted(url="http://desk.invalid/", secret="key") as host:
+            await host.agents.invoke("assistant", "wire:5")
+            assert [approval.by for approval in await host.approvals.list(pending=False)] == ["far"]

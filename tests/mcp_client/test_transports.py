@@ -14,6 +14,7 @@ import pytest
 from par_host import Host, McpService, Message, ModelResponse, ParError, RunContext, ToolCall, ToolProgress, Usage
 from par_host.testing import ScriptedModel
 from support.mcp_hosts import SERVERS, host_of, tree_of, until
+from support.model_server import ModelServer, plain
 
 pytestmark = pytest.mark.real
 SCRIPT = str(SERVERS / "sdk_server.py")
@@ -170,3 +171,17 @@ async def test_a_call_turned_away_for_an_expired_session_runs_once_in_a_new_one(
         finally:
             server.shutdown()
     assert calls == ["2"]
+
+
+@pytest.mark.parametrize("transport", ["http", "sse"])
+async def test_a_proxy_carries_requests_except_to_this_machine(settings, transport, monkeypatch):
+    async with ModelServer(default=plain({}, 502)) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.url)
+        async with host_of(s=settings[transport] | {"required": True}) as host:
+            assert (await host.tools.call("mcp__s__add", {"a": 1, "b": 2})).content == "3"
+        assert proxy.requests == []
+        with pytest.raises(ParError, match="HTTP 502"):
+            async with host_of(s=settings[transport] | {"url": "http://tools.invalid/", "required": True}):
+                pass

@@ -10,6 +10,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from par_plugins.mcp.process import MAX_MESSAGE_BYTES
+from par_plugins.support.loopback import bypasses_proxy
 
 
 class Web:
@@ -23,7 +24,10 @@ class Web:
 
     def _client(self, *_: object, **__: object) -> httpx2.AsyncClient:
         timeout = httpx2.Timeout(None, connect=30)  # requests have deadlines of their own
-        return httpx2.AsyncClient(headers=self._headers, timeout=timeout, event_hooks={"response": [self._note]})
+        direct = httpx2.AsyncHTTPTransport() if bypasses_proxy(self._url) else None
+        return httpx2.AsyncClient(
+            headers=self._headers, timeout=timeout, transport=direct, event_hooks={"response": [self._note]}
+        )
 
     async def _note(self, response: httpx2.Response) -> None:
         if self._legacy or response.request.method == "POST":

@@ -4,15 +4,14 @@ import hashlib
 import hmac
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from par_host import ALL_SCOPES, Agent, AnyScope, Context, ParError
 from par_plugins.server.config import Config
+from par_plugins.support.loopback import is_loopback, numeric_address
 
 CALLER = "par.caller"
 """The key in the ASGI scope."""
@@ -34,17 +33,6 @@ def caller(request: Request) -> Caller:
     return found
 
 
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback if address else host == "localhost"
-
-
-def _address(host: str) -> IPv4Address | IPv6Address | None:
-    with suppress(ValueError):
-        return ip_address(host.strip("[]"))
-    return None
-
-
 class Gate:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -59,7 +47,7 @@ class Gate:
         if not config.tokens and (not is_loopback(peer) or "forwarded" in headers or "x-forwarded-for" in headers):
             raise tokens_required("This server has no tokens, so it answers only its own machine, and no proxy.")
         name = match[1] if (match := _HOST.fullmatch(host)) else ""
-        numeric = config.tokens and _address(name)  # a page can point only a name of its own at this server
+        numeric = config.tokens and numeric_address(name)  # a page can point only its own name at this server
         if not (is_loopback(name) or numeric or {name, "*"} & {*config.allowed_hosts}):
             remedy = "Add its name to `allowed_hosts` in [plugins.server]."
             raise _denied(f"The host {host[:100]!r} is not served here.", "host_not_allowed", remedy)

@@ -11,9 +11,10 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from par_host import ParError
-from par_plugins.server.access import is_loopback, tokens_required
+from par_plugins.server.access import tokens_required
 from par_plugins.server.background import Background
 from par_plugins.server.config import Config
+from par_plugins.support.loopback import is_loopback
 
 _BACKLOG = 2048
 
