@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 GROUPS = {
@@ -28,6 +30,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real")])
         items[:] = [item for item in items if not item.get_closest_marker("real")]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection would walk thousands of tests and all that they import
 
 
 @pytest.fixture(autouse=True)

@@ -51,10 +51,13 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-async def gguf():
-    async with llama_server() as llama:
-        return llama.gguf
+@pytest.fixture(scope="module")
+def gguf():
+    async def fetched():
+        async with llama_server() as llama:
+            return llama.gguf
+
+    return asyncio.run(fetched())
 
 
 @pytest.fixture(scope="session")
