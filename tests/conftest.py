@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 GROUPS = {
@@ -30,11 +28,6 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("real")])
         items[:] = [item for item in items if not item.get_closest_marker("real")]
-
-
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # or every full collection would walk thousands of tests and all that they import
 
 
 @pytest.fixture(autouse=True)
