@@ -15,8 +15,7 @@ YES = {"approve": True, "by": "ben", "roles": ["manager"]}
 
 
 @pytest.fixture(autouse=True)
-def direct_and_quick(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
+def quick_retries(monkeypatch):
     monkeypatch.setattr(approval_webhook, "PAUSES", (0, 0))
 
 

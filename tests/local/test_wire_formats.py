@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]  # the first run on a
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def llama():
-    """Shared, so that the model reads the prompt only once. That is most of the time."""
+    """Shared, so that the second test finds the model loaded and its prompt cache warm."""
     async with llama_server("default") as llama:
         yield llama
 
