@@ -7,7 +7,8 @@ from typing import Any
 
 NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
 FORM = {"type": "object", "properties": {"name": {"type": "string"}, "size": {"type": "integer", "default": 3}}}
-TOOLS = {"add": NUMBERS, "ask": {"type": "object"}, "fail": {"type": "object"}, "quit": {"type": "object"}}
+TOOLS = {"add": NUMBERS, **{name: {"type": "object"} for name in ("ask", "fail", "quit", "show")}}
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
 
 
 def send(**message: Any) -> None:
@@ -18,9 +19,16 @@ def text(value: object) -> dict[str, str]:
     return {"type": "text", "text": str(value)}
 
 
-def call(tool: str, arguments: Any) -> dict[str, Any]:
+def call(tool: str, arguments: Any, token: object) -> dict[str, Any]:
     if tool == "add":
         return {"content": [text(arguments["a"] + arguments["b"])]}
+    if tool == "show":
+        send(
+            method="notifications/progress", params={"progressToken": token, "progress": 1, "total": 4, "message": "On"}
+        )
+        link = {"type": "resource_link", "uri": "tiny://link", "name": "link"}
+        inner = {"type": "resource", "resource": {"uri": "tiny://note", "text": "A note."}}
+        return {"content": [text("See."), link, inner, {"type": "image", "mimeType": "image/png", "data": PNG}]}
     if tool == "ask":
         send(id="form", method="elicitation/create", params={"message": "Who?", "requestedSchema": FORM})
         reply = next(message for message in map(json.loads, sys.stdin) if message.get("id") == "form")
@@ -41,17 +49,36 @@ def answer(method: str, params: Any) -> dict[str, Any] | None:
         case "ping":
             return {}
         case "tools/list":
-            return {"tools": [{"name": name, "inputSchema": schema} for name, schema in TOOLS.items()]}
+            return {
+                "tools": [
+                    {"name": name, "description": f"To {name}.", "inputSchema": schema}
+                    for name, schema in TOOLS.items()
+                ]
+            }
         case "tools/call":
-            return call(params["name"], params.get("arguments"))
+            return call(params["name"], params.get("arguments"), params.get("_meta", {}).get("progressToken"))
+        case "resources/list" if params.get("cursor") == "more":
+            return {
+                "resources": [{"uri": "tiny://dot", "name": "dot", "description": "A dot.", "mimeType": "image/png"}]
+            }
         case "resources/list":
-            return {"resources": [{"uri": "tiny://pid", "name": "pid"}]}
+            return {"resources": [{"uri": "tiny://pid", "name": "pid"}], "nextCursor": "more"}
         case "resources/templates/list":
-            return {"resourceTemplates": []}
+            return {"resourceTemplates": [{"uriTemplate": "tiny://{x}", "name": "any"}]}
+        case "resources/read" if params["uri"] == "tiny://dot":
+            return {"contents": [{"uri": "tiny://dot", "blob": "AP8=", "mimeType": "image/png"}]}
         case "resources/read" if params["uri"] == "tiny://pid":
             return {"contents": [{"uri": "tiny://pid", "text": str(os.getpid())}]}
         case "prompts/list":
-            return {"prompts": [{"name": "greet", "arguments": [{"name": "who", "required": True}]}]}
+            return {
+                "prompts": [
+                    {
+                        "name": "greet",
+                        "description": "Hi.",
+                        "arguments": [{"name": "who", "required": True}, {"name": "how"}],
+                    }
+                ]
+            }
         case "prompts/get":
             who = (params.get("arguments") or {}).get("who")
             return {"messages": [{"role": "user", "content": text(f"Greet {who}.")}]}
@@ -62,7 +89,7 @@ if __name__ == "__main__":
     for request in map(json.loads, sys.stdin):
         if "id" not in request:
             continue
-        if (result := answer(request["method"], request.get("params"))) is None:
+        if (result := answer(request["method"], request.get("params") or {})) is None:
             send(id=request["id"], error={"code": -32601, "message": "There is no such thing."})
         else:
             send(id=request["id"], result=result)

@@ -2,10 +2,39 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from par_host import Approval, ApprovalPolicy, Context, Event, Host, RunContext, ToolRequest, plugin
-from par_host.testing.agents.rig import ANNOUNCED, OWNED, Rig, ServiceContract, promises, refused, same, until
+import pytest
+
+from par_host import (
+    ALL_SCOPES,
+    Approval,
+    ApprovalPolicy,
+    Context,
+    Event,
+    Host,
+    ParError,
+    RunContext,
+    ToolRequest,
+    Workflow,
+    WorkflowStep,
+    now_ms,
+    plugin,
+)
+from par_host.testing.agents.rig import (
+    ANNOUNCED,
+    OWNED,
+    Rig,
+    ServiceContract,
+    Work,
+    pass_time,
+    promises,
+    refused,
+    same,
+    until,
+)
+from par_host.testing.scripted import ScriptedModel
 
 DURABLE = "The promise of durability (a call has one approval, which outlives the host and is bound to the call)"
 FIRST = "The promise of one outcome (the first stands, and repeating it is harmless)"
@@ -57,6 +86,99 @@ class ApprovalsContract(ServiceContract):
             same(list(await host.approvals.list()), [second], "the list after a withdrawal")
             same([a.status for a in await host.approvals.list(pending=False)], ["withdrawn", "pending"], "statuses")
 
+    @promises(DURABLE)
+    async def test_it_says_what_was_asked_and_names_the_outermost_session(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            approvals, outer, began = host.approvals, await host.sessions.create("s", scope="ana"), now_ms()
+            run = RunContext(await host.sessions.create(parent=outer), parent=RunContext(outer), scope="ana")
+            call = ToolRequest("c", "pay", {"amount": 5}, run)
+            for resumed in False, True:
+                same(await approvals.review(replace(call, run=replace(run, resumed=resumed)), None), None, "no policy")
+            with refused("approval_required", "A call with no session"):
+                await approvals.review(replace(call, run=RunContext()), ANYONE)
+            it = await approvals.review(call, ApprovalPolicy(["a", "b"], 60, "Sure?", confirmation=True))
+            assert it and began <= it.created_at <= now_ms(), f"review gave {it}"
+            times = it.created_at, it.created_at + 60_000
+            expected = Approval(
+                it.id, "ana", "s", "pay", {"amount": 5}, "Sure?", ("a", "b"), *times, confirmation=True, call_id="c"
+            )
+            same([it, *await approvals.list(scope=ALL_SCOPES)], [expected] * 2, "the approval, and the list")
+            with refused("approval_mismatch", "Another session's use of it"):
+                await approvals.review(replace(call, run=RunContext(outer)), ANYONE)
+            with refused("approval_not_found", "A session that is no approval"):
+                await approvals.get("s", scope="ana")
+            found = await approvals.escalate(it.id, to=["c"], by="bo", roles=["b"], reason="Big.", scope="ana")
+            same(found, replace(it, roles=("c",), confirmation=False, by="bo", reason="Big."), "it, once escalated")
+            decided = await approvals.decide(it.id, approve=False, by="cy", roles=["c"], reason="No.", scope="ana")
+            same(decided, replace(found, status="rejected", by="cy", reason="No."), "it, once rejected")
+            for id in "d", "d#1", "d#2", "e":
+                await approvals.review(replace(call, id=id), ANYONE)
+            await approvals.withdraw("d", scope="ana")
+            same([it.call_id for it in await approvals.list(scope="ana")], ["e"], "what a withdrawal left")
+
+    @promises(FIRST)
+    async def test_a_malformed_decision_changes_nothing(self, rig: Rig) -> None:
+        wrongs: list[dict[str, Any]] = [{"approve": "no"}, {"by": ""}, {"reason": None}, {"roles": [1]}]
+        async with rig.host() as host:
+            asked = await review(host)
+            decide = partial(host.approvals.decide, asked.id, approve=True, by="ana")
+            for wrong in *wrongs, {"approve": False, "arguments": {}}:
+                with pytest.raises(ParError):
+                    await decide(**wrong)
+            for arguments in [1], {"a": {1}}, {"a": float("nan")}:
+                with refused("invalid_arguments", f"The arguments {arguments}"):
+                    await decide(arguments=arguments)  # type: ignore[arg-type]
+            with pytest.raises(ParError):
+                await host.approvals.escalate(asked.id, to=[], by="ana")
+            same(await host.approvals.get(asked.id), asked, "the approval after refusals")
+
+    @promises(ENTITLED)
+    async def test_changed_arguments_must_fit_what_the_model_was_shown(self, rig: Rig) -> None:
+        async with rig.host(ScriptedModel.call("add", a=1), "Done.") as host:
+            host.tools.register((work := Work()).add, approval=True)
+            [asked] = (await host.agents.invoke("a", "Go.", session_id="s", scope="ana")).approvals
+            decide = partial(host.approvals.decide, asked.id, approve=True, by="bo", scope="ana")
+            with refused("invalid_arguments", "Arguments that do not fit"):
+                await decide(arguments={"a": "x"})
+            await decide(arguments={"a": 2})
+            await decide(arguments={"a": 2}, resume=True)
+            assert (await host.sessions.tip("s", scope="ana")).wake_at, "a repeat with resume=True woke nobody"
+            await host.agents.resume("s", scope="ana")
+        same(work.added, [(2, 0)], "what ran")
+
+    @promises(DURABLE)
+    async def test_idle_gives_only_what_a_review_would_leave_alone(self, rig: Rig) -> None:
+        steps = [WorkflowStep(approval="?", timeout=seconds) for seconds in (600, 600, 600, 60)]
+        async with rig.host() as here, rig.host() as there:
+            run = await here.workflows.run(Workflow(name="w", steps=[WorkflowStep(parallel=steps)]), run_id="r")
+            header, ids = (await here.sessions.tip("r")).header, [it.id for it in run.approvals]
+            for change in (
+                (
+                    lambda: there.approvals.decide(ids[0], approve=True, by="ana"),
+                    lambda: there.approvals.escalate(ids[1], to=["boss"], by="ana"),
+                    lambda: asyncio.sleep(0, pass_time(rig.stack, 100)),  # type: ignore[func-returns-value]
+                )
+                if hasattr(here.approvals, "idle")
+                else ()
+            ):
+                await here.approvals.idle(header, ids)
+                await change()
+                for id, it in (await here.approvals.idle(header, [*ids, "absent"])).items():
+                    same((it, it.status), (await there.approvals.get(id), "pending"), "an idle approval")
+
+    @promises(TOLD)
+    async def test_a_handler_hears_once_of_a_request_and_of_each_escalation(self, rig: Rig) -> None:
+        heard: list[Approval] = []
+        async with rig.host() as host:
+            host.approvals.add_handler(heard.append)
+            for roles in (), ("a",), ("b",):
+                id = (await review(host, ApprovalPolicy(expires_in=600))).id
+                if roles:
+                    await host.approvals.escalate(id, to=roles, by="ana", roles=["a"])
+                it = await review(host, None)
+                same((await host.sessions.tip(id)).wake_at, it.expires_at, "when a worker must look at it")
+        same([tuple(it.roles) for it in heard], [(), ("a",), ("b",)], "the roles in what the handler heard")
+
     @promises(FIRST)
     async def test_the_first_decision_wins(self, rig: Rig) -> None:
         async with rig.host() as host:
@@ -91,6 +213,11 @@ class ApprovalsContract(ServiceContract):
         async with rig.host() as host:
             id = (await review(host, ApprovalPolicy(expires_in=0.01))).id
             await asyncio.sleep(0.02)
+            same(
+                ((await host.approvals.get(id)).status, [*await host.approvals.list()]),
+                ("expired", []),
+                "it, and the list",
+            )
             with refused("approval_expired", "A late decision"):
                 await host.approvals.decide(id, approve=True, by="ana")
             same((await review(host, None)).status, "expired", "its status")
@@ -152,7 +279,13 @@ class ApprovalsContract(ServiceContract):
             await host.approvals.escalate(id, to=["owner"], by="ana")
             for _ in range(2):
                 await host.approvals.decide(id, approve=True, by="bo", roles=["owner"])
+            await review(host, ApprovalPolicy(expires_in=60), id="c2")
+            pass_time(rig.stack, 100)
+            late = (await review(host, None, id="c2")).id
             host.events.publish(last := Event(session_id="s"))
             await until(lambda: last in seen)
         expected = [(f"approval/{what}", id) for what in ("requested", "escalated", "decided")]
+        expected += [("approval/requested", late), ("approval/expired", late)]
         same([(event.type, event.approval_id) for event in seen[:-1]], expected, "the events")
+        facts = {it.tool for it in seen[:-1]}, seen[0].call_id, [*seen[1].to], seen[1].by, seen[2].approved, seen[2].by
+        same(facts, ({"pay"}, "c1", ["owner"], "ana", True, "bo"), "their facts")

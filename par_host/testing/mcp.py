@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from par_host import Event, Host, McpService
+from par_host import Event, Host, McpContent, McpPrompt, McpResource, McpService, RunContext
 from par_host.testing.agents.rig import ANNOUNCED, ERRORS, Rig, ServiceContract, promises, refused, same, until
 
 OFFERED = "The promise of tools (a server's tools are the host's, as mcp__<server>__<tool>)"
@@ -41,7 +41,7 @@ class McpContract(ServiceContract):
     @promises(OFFERED)
     async def test_tools_are_offered(self, rig: _McpRig) -> None:
         host = await rig.started()
-        tools = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit")}
+        tools = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit", "show")}
         found = [(it.name, it.transport, it.status, dict(it.tools)) for it in host.get(McpService).servers()]
         same(found, [("tiny", "stdio", "ready", tools)], "the servers")
         added, failed = (
@@ -50,13 +50,33 @@ class McpContract(ServiceContract):
         )
         same((added.is_error, added.content), (False, "5"), "a result")
         same((failed.is_error, "It broke." in failed.content), (True, True), "a failure, and whether it says why")
+        [spec] = host.tools.list(["mcp__tiny__add"])
+        same(
+            (spec.description, [*spec.parameters["required"]], spec.idempotent),
+            ("To add.", ["a", "b"], False),
+            "a spec",
+        )
+        events = list[Any]()
+        shown = await host.tools.call("mcp__tiny__show", run=RunContext(emit=events.append))
+        assert all(text in shown.content for text in ("See.", "tiny://link", "A note.")) and shown.files, (
+            f"it gave {shown}"
+        )
+        same([(it.message, it.fraction) for it in events if it.type == "tool_progress"], [("On", 0.25)], "the progress")
 
     @promises(RELAYED)
     async def test_resources_and_prompts_arrive(self, rig: _McpRig) -> None:
         mcp = (await rig.started()).get(McpService)
-        same([it.uri for it in await mcp.resources("tiny")], ["tiny://pid"], "the resources")
+        listed = [McpResource("tiny://pid", "pid"), McpResource("tiny://dot", "dot", "A dot.", "image/png")]
+        same(
+            [*await mcp.resources("tiny")], [*listed, McpResource("tiny://{x}", "any", template=True)], "the resources"
+        )
+        same(
+            [*await mcp.read_resource("tiny", "tiny://dot")],
+            [McpContent("tiny://dot", b"\0\xff", "image/png")],
+            "bytes",
+        )
         same([str(it.data).isdigit() for it in await mcp.read_resource("tiny", "tiny://pid")], [True], "the contents")
-        same([(it.name, dict(it.arguments)) for it in await mcp.prompts("tiny")], [("greet", {"who": True})], "prompts")
+        same([*await mcp.prompts("tiny")], [McpPrompt("greet", "Hi.", {"who": True, "how": False})], "prompts")
         messages = await mcp.render_prompt("tiny", "greet", {"who": "all"})
         same([(it.role, it.text) for it in messages], [("user", "Greet all.")], "the rendered prompt")
 
@@ -90,12 +110,17 @@ class McpContract(ServiceContract):
     @promises(ANNOUNCED)
     async def test_each_use_is_published(self, rig: _McpRig) -> None:
         host = await rig.started()
-        seen: list[Event] = []
+        seen: list[Any] = []
+        run = RunContext(scope="ana")
         host.events.subscribe(Event, seen.append)
-        await host.tools.call("mcp__tiny__add", {"a": 1, "b": 1})
-        await host.get(McpService).read_resource("tiny", "tiny://pid")
-        await host.get(McpService).render_prompt("tiny", "greet", {"who": "all"})
+        await host.tools.call("mcp__tiny__add", {"a": 1, "b": 1}, run=run, call_id="c")
+        await host.get(McpService).read_resource("tiny", "tiny://pid", run=run)
+        await host.get(McpService).render_prompt("tiny", "greet", {"who": "all"}, run=run)
         host.events.publish(last := Event())
         await until(lambda: last in seen)
         uses = [f"mcp/{what}" for what in ("tool_invoked", "tool_completed", "resource_read", "prompt_rendered")]
         same([event.type for event in seen if event.type in uses], uses, "the events")
+        began, ended, read, rendered = used = [event for event in seen if event.type in uses]
+        same({(it.server, it.run_id, it.scope) for it in used}, {("tiny", run.id, "ana")}, "their server and run")
+        facts = {(it.tool, it.call_id) for it in (began, ended)}, ended.is_error, read.uri, rendered.prompt
+        same(facts, ({("add", "c")}, False, "tiny://pid", "greet"), "their facts")

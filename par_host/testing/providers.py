@@ -7,8 +7,13 @@ from typing import Any
 
 from par_host import (
     DEFAULT_SCOPE,
+    Agent,
     Context,
+    EmbeddingRequest,
+    Embeddings,
     Event,
+    File,
+    Image,
     Message,
     ModelRequest,
     ModelResponse,
@@ -16,6 +21,7 @@ from par_host import (
     RunContext,
     TextDelta,
     ToolCall,
+    ToolContext,
     ToolSpec,
     Usage,
     plugin,
@@ -42,6 +48,10 @@ ROUTED = "The promise of routing (a request reaches its provider whole, and the 
 RESET = "The promise of attempts (calling `call_next` again emits `attempt_reset`, and nothing else does)"
 EMBEDDED = "The promise of embeddings (a vector for each text, in order, all of one length and finite)"
 
+KEYED = "The promise of credentials (each call has its run's key, and never falls back on another)"
+SPENT = "The promise of spending (each answer is priced, and counts once in its turn and in those above)"
+FITTED = "The promise of fitting (a provider gets what it takes, and what it refused does not end a conversation)"
+
 
 class Ruler:
     """It only embeds: first with the given answers, and then by each text's length."""
@@ -55,6 +65,19 @@ class Ruler:
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+
+class Keyed:
+    """It answers with its key."""
+
+    def __init__(self, key: str = "own") -> None:
+        self.key, self.with_api_key = key, Keyed
+
+    async def complete(self, request: ModelRequest) -> ModelResponse:
+        return ModelResponse(Message("assistant", (self.key,)))
+
+    async def embed(self, model_name: str, texts: Sequence[str]) -> Any:
+        return Embeddings([[len(self.key), len(texts[0])]], Usage(3, 0))
 
 
 class Picky(ScriptedModel):
@@ -257,3 +280,132 @@ class ProvidersContract(ServiceContract):
             host.providers.register("swamped", Ruler(*[busy] * 100))
             with refused("busy", "an embedding from a provider that is always busy"):
                 await host.providers.embed("swamped/m", ["a"])
+
+    @promises(KEYED)
+    async def test_each_run_has_its_own_key(self, rig: Rig) -> None:
+        async def key_of(run: RunContext) -> str:
+            return {"ana": "ana's", "blank": " "}[run.scope]
+
+        async with rig.host() as host:
+            if not hasattr(providers := host.providers, "register_credentials"):
+                return
+            providers.register("keyed", Keyed())
+            undo, ana = providers.register_credentials("keyed", key_of), RunContext(scope="ana")
+            with refused("duplicate_credentials", "a second function"):
+                providers.register_credentials("keyed", key_of)
+            with refused("unsupported", "credentials for a provider that takes none"):
+                providers.register_credentials("mock", key_of)
+            same((await providers.complete(ModelRequest("keyed/m", [], run=ana))).message.text, "ana's", "the key")
+            same([*(await providers.embed("keyed/m", ["a"], run=ana))[0]], [5, 1], "the vector made with that key")
+            for scope in "blank", "absent":
+                with refused("missing_api_key", f"a call in the scope {scope!r}"):
+                    await providers.complete(ModelRequest("keyed/m", [], run=RunContext(scope=scope)))
+            undo()
+            same((await providers.complete(ModelRequest("keyed/m", [], run=ana))).message.text, "own", "after the undo")
+
+    @promises(SPENT)
+    async def test_every_answer_is_priced_and_counted(self, rig: Rig) -> None:
+        async def wrap_model_call(request: ModelRequest, call_next: Any) -> Any:
+            if request.run.agent == "sub":
+                await call_next(request)
+            return await call_next(request)
+
+        async def look(tool: ToolContext[Any]) -> None:
+            await host.providers.complete(ModelRequest("mock/m", [], run=tool.run))
+            await host.agents.invoke("sub", "Go.", parent=tool.run)
+
+        messages = Message("assistant", tool_calls=(ToolCall("look", "{}"),)), *[Message("assistant", ("Hi.",))] * 4
+        steps = [ModelResponse(message, usage=Usage(10**n, 0)) for n, message in enumerate(messages)]
+        async with rig.host(*steps, tools=[look], hooks=[wrap_model_call]) as host:
+            host.agents.register(Agent(name="sub", model="mock/m"))
+            if is_priced := hasattr(host.providers, "register_prices"):
+                host.providers.register_prices(lambda model, usage, run: None)
+                host.providers.register_prices(
+                    lambda model, usage, run: {("mock/m", "ana"): 0.25}.get((model, run.scope))
+                )
+                same(await host.providers.cost("other/m", Usage(1, 1)), None, "the cost with no price")
+            usage = (await host.agents.invoke("a", "Go.", scope="ana")).usage
+        same(usage and (usage.input_tokens, usage.cost), (11111, 1.25 if is_priced else None), "the turn's usage")
+
+    @promises(HOOKED)
+    async def test_an_embedding_passes_its_hooks(self, rig: Rig) -> None:
+        async def wrap_embedding_call(request: EmbeddingRequest, call_next: Any) -> Any:
+            request.texts, answer = ["masked"], None
+            seen.append(
+                (request.model, request.run.scope, request.is_local, (answer := await call_next(request)).usage)
+            )
+            return answer
+
+        seen, on, off = list[Any](), RunContext(scope="ana"), RunContext(options={"hooks": False})
+        async with rig.host(hooks=[wrap_embedding_call]) as host:
+            host.providers.register("keyed", Keyed())
+            same(
+                [(await host.providers.embed("keyed/m", ["a"], run=run))[0][1] for run in (on, off)], [6, 1], "lengths"
+            )
+        same(seen, [("keyed/m", "ana", False, Usage(3, 0))], "what the hook saw")
+
+    @promises(ERRORS)
+    async def test_a_choice_of_a_tool_that_is_not_offered_is_refused(self, rig: Rig) -> None:
+        look = [ToolSpec("look", "Look.", {})]
+        async with rig.host("Hi.", "Hi.") as host:
+            for choice, wrong in ("required", []), ({"name": "look"}, [replace(look[0], name="other")]):
+                request = ModelRequest("mock/m", [], tools=look, settings={"tool_choice": choice})
+                for ask in filter(None, [host.providers.complete, getattr(host.providers, "check_request", None)]):
+                    await ask(request)
+                    with refused("unsupported_setting", f"{choice} with {wrong}"):
+                        await ask(replace(request, tools=wrong))
+
+    @promises(FITTED)
+    async def test_files_come_in_a_form_that_the_provider_takes(self, rig: Rig) -> None:
+        image, notes = Image("https://example.com/a.png"), File.from_bytes(b"Sleet.", "text/plain", name="notes.txt")
+        sound = File.from_bytes(b"RIFF\0\0\0\0WAVE", "audio/wav", name="call.wav")
+        async with rig.host([ScriptedModel.call("look")] * 2, "Seen.", "Heard.") as host:
+            host.tools.register(lambda: [image, sound], name="look")
+            host.providers.register("bare", bare := Keyed())
+            bare.complete = rig.model.complete  # type: ignore[method-assign]
+            await host.agents.invoke("a", ["See.", image, notes], session_id="s", model="bare/m")
+            sent = rig.model.requests[-1].messages
+            found = [(it.role, [part for part in it.content if not isinstance(part, str)]) for it in sent]
+            same(
+                found,
+                [("user", [image]), ("assistant", []), *[("tool", [])] * 2, *[("user", [image])] * 2],
+                "the media",
+            )
+            assert "Sleet." in sent[0].text and "notes.txt" in sent[0].text and "call.wav" in sent[2].text, (
+                f"it got {sent}"
+            )
+            with refused("unsupported_file", "input that the provider cannot take"):
+                await host.agents.invoke("a", ["Hear.", sound], session_id="s", model="bare/m")
+            bare.takes = lambda request, role, media_type: True  # type: ignore[attr-defined]
+            await host.agents.invoke("a", "Again.", session_id="s", model="bare/m")
+            same(
+                [it.has_media for it in rig.model.requests[-1].messages[2:5]],
+                [True, True, False],
+                "the media if it takes all",
+            )
+
+    @promises(FITTED)
+    async def test_what_a_server_refused_is_left_out_from_then_on(self, rig: Rig) -> None:
+        good, bad = (Image(f"https://example.com/{name}.png") for name in ("good", "bad"))
+
+        def answer(request: ModelRequest) -> Any:
+            parts = [part for it in request.messages for part in (*it.content, it.state)]
+            for part, subject in (bad, "image"), ("Rude.", "text"), ("stale", "state"):
+                if part in parts:
+                    return ParError("No.", code="invalid_request", details={"refused": subject})
+            return ModelResponse(Message("assistant", ("Fine.",), state="stale" if "Think." in parts else None))
+
+        async with rig.host(*[answer] * 40) as host:
+            await host.agents.invoke("a", ["Kept.", good], session_id="s")
+            for wrong in ["See.", bad], ["Rude."]:
+                with refused("invalid_request", f"the input {wrong}"):
+                    await host.agents.invoke("a", wrong, session_id="s")  # type: ignore[arg-type]
+                asked = len(rig.model.requests)
+                await host.agents.invoke("a", "Next.", session_id="s")
+                same(
+                    [it.messages[0].content for it in rig.model.requests[asked:]][-1],
+                    ("Kept.", good),
+                    "the first input",
+                )
+            for text in "Think.", "Last.":
+                same((await host.agents.invoke("a", text, session_id="s")).text, "Fine.", "the answer")

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from itertools import pairwise
 from typing import Any
 
-from par_host import ALL_SCOPES, Host, ParError, Task, TaskChanged, ToolContext, Workflow, WorkflowStep, now_ms
+from par_host import ALL_SCOPES, Agent, Host, ParError, Task, TaskChanged, ToolContext, Workflow, WorkflowStep, now_ms
 from par_host.testing.agents.rig import (
     ANNOUNCED,
     CANCELLED,
@@ -32,6 +32,7 @@ ONCE = "The promise of one task (an id names one task, which outlives the host a
 UP_FRONT = "The promise of checks (what cannot run is refused at the submit, and nothing is stored)"
 ORDER = "The promise of order (a task starts only when its time has come and its dependencies allow)"
 LIMITS = "The promise of limits (retries and the timeout are enforced)"
+REPORTS = "The promise of reports (a task's end begins one turn of the conversation whose tool submitted it)"
 ADD = Task(tool="add", args={"a": 1})
 
 
@@ -281,3 +282,74 @@ class TasksContract(ServiceContract):
             assert isinstance(error, ParError), f"a submit that could not be stored gave {error!r}"
             await host.tasks.wait((await host.tasks.submit(ADD, id=error.details["task_id"])).id)
             same((len(await host.tasks.list()), work.added), (1, [(1, 0)]), "the tasks, and what ran")
+
+    @promises(REPORTS)
+    async def test_each_task_reports_once_how_it_ended(self, rig: Rig) -> None:
+        ends = {"Forty-two.": {}, "It broke.": {}, "cancelled": {"delay": 600}, "withheld": {}}
+        ids, work = list[str](), Work()
+
+        async def tell(text: str) -> str:
+            await work.wait()
+            if text == "It broke.":
+                raise ParError(text)
+            return text.replace("withheld", "secret")
+
+        async def begin(tool: ToolContext[Any]) -> None:
+            for text, when in ends.items():
+                task = Task.model_validate({"tool": "tell", "args": {"text": text}, **when})
+                ids.append((await host.tasks.submit(task, report_to=tool)).id)
+
+        steps: Any = call("sub", input="Go."), call("begin"), "Begun.", "Begun.", *["Heard."] * 4
+        guarded = {"input_guardrails": [lambda text: "secret" not in text]}
+        async with rig.host(*steps, tools=[begin, tell, work.wait], agent=guarded) as host:
+            host.agents.register(Agent(name="sub", model="mock/m", tools=["begin"], as_tool=True))
+            same((await host.tools.call("begin")).code, "no_conversation", "a call outside a conversation")
+            same(await outcome(host, Task(tool="begin")), ("failed", "no_conversation"), "a call by a task")
+            await host.agents.invoke("a", "Go.", session_id="s", scope="ana")
+            await host.tasks.cancel(ids[2], scope="ana")
+            work.opened.set()
+            while await host.sessions.due():
+                await asyncio.sleep(0.005)
+            said = [
+                e.data["content"] for e in await host.sessions.read("s", scope="ana") if e.data.get("source") == "task"
+            ]
+        told = [[end in each for each in said if id in each] for id, end in zip(ids, ends, strict=True)]
+        same(told, [[True]] * 4, f"whether each task's end is in {said}")
+        rig.model.assert_done()
+
+    @promises(REPORTS)
+    async def test_a_report_brings_nothing_back_to_life(self, rig: Rig) -> None:
+        for how in "deleted", "taken again", "rewound", "erased":
+            work = Work()
+
+            async def begin(tool: ToolContext[Any]) -> None:
+                await host.tasks.submit(Task(tool="wait"), report_to=tool)
+
+            async with rig.host(call("begin"), "Begun.", "Unwanted.", tools=[begin, work.wait]) as host:
+                await host.agents.invoke("a", "Go.", session_id=how)
+                if how == "rewound":
+                    await host.conversations.rewind(how, (await host.conversations.messages(how)).items[0].id)
+                else:
+                    await (host.erase("default") if how == "erased" else host.sessions.delete(how))
+                if how == "taken again":
+                    await host.conversations.create(how, messages=[{"role": "user", "content": "Hi"}])
+                work.opened.set()
+                while await host.sessions.due():
+                    await asyncio.sleep(0.005)
+                left = [id async for id in host.sessions.ids()]
+            expected = 2, how in ("taken again", "rewound"), how != "erased"
+            same((len(rig.model.requests), how in left, bool(left)), expected, f"{how}: model calls, it, any session")
+
+    @promises(ORDER)
+    async def test_a_dependency_may_be_deleted_once_it_has_ended(self, rig: Rig) -> None:
+        async with rig.host(tools=[Work().add]) as host:
+            await host.tasks.wait((await host.tasks.submit(ADD, id="old")).id)
+            await host.tasks.submit(ADD, id="held", run_here=False)
+            await host.tasks.submit(ADD.model_copy(update={"depends_on": ("old", "held")}), id="last")
+            with refused("session_in_use", "The deletion of a task that another waits for"):
+                await host.sessions.delete("held")
+            await host.sessions.delete("old")
+            await host.tasks.submit(ADD, id="held")
+            same((last := await host.tasks.wait("last")).status, "completed", "the dependant")
+            assert last.created_at <= (last.started_at or 0) <= (last.ended_at or 0) <= now_ms(), f"the times of {last}"
+            same(len(await host.tasks.list(limit=1)), 1, "the length of a list with a limit")

@@ -56,13 +56,6 @@ async def test_the_date_and_time_are_variables():
     assert re.fullmatch(r"(\d{4}-\d\d-\d\d) \1T[\d:]{8}\+00:00", model.requests[0].instructions)
 
 
-async def test_a_missing_variable_is_named_before_the_model_is_asked():
-    async with running(agent={"instructions": "{{who}}"}) as (host, model):
-        with failing("unknown_variable") as caught:
-            await host.agents.invoke("a", "Go")
-    assert ("'who'" in str(caught.value), model.requests) == (True, [])
-
-
 @pytest.mark.parametrize(
     ("template", "user", "code"),
     [
@@ -86,14 +79,6 @@ async def test_variables_are_masked_in_the_log():
         log = str([event.data for event in await logged(host, "s")])
     assert ("example.com" in log, "'who': '[REDACTED]'" in log) == (False, True)
     assert model.requests[0].instructions == "For [REDACTED]"
-
-
-@pytest.mark.parametrize(("most", "text", "finish"), [(0, "a", "length"), (1, "ab", "length"), (2, "abc", "stop")])
-async def test_a_cut_answer_goes_on(most, text, finish):
-    async with running(cut("a"), cut("b"), "c", agent={"max_continuations": most}) as (host, _):
-        result = await host.agents.invoke("a", "Go", request_id="r")
-        assert await host.agents.invoke("a", "Go", request_id="r") == result
-    assert (result.text, result.finish) == (text, finish)
 
 
 async def test_a_typed_answer_is_joined_across_a_resume():

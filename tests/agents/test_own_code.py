@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from par_host import AttemptReset, GuardrailError, Host, Message, ModelResponse, ModelRetry, TextDelta, ToolError
+from par_host import AttemptReset, GuardrailError, Host, Message, ModelResponse, TextDelta, ToolError
 from par_host.testing import ScriptedModel
 from support.agents import call, failing, running, said
 
@@ -109,29 +109,6 @@ async def test_a_piecewise_guardrail_streams_and_stops_the_model_at_a_refused_pi
         assert seen == ["One. ", "One. Two.\n", ""] and ended.is_set()
         await shown_until_the_end(host, seen := [])
         assert seen == ["Fine. ", "Fine. All is well"]
-
-
-async def test_a_validator_asks_again_and_may_change_the_output():
-    async def known(city, run):
-        if city.name.lower() not in run.deps:
-            raise ModelRetry(f"We do not fly to {city.name}.")
-        city.name = city.name.title()
-
-    agent = {"output_type": City, "output_validator": known, "output_retries": 1}
-    async with running('{"name": "Atlantis"}', '{"name": "oslo"}', *['{"name": "Mu"}'] * 2, agent=agent) as (
-        host,
-        model,
-    ):
-        for _ in "ab":
-            assert (await host.agents.invoke("a", "Where?", deps={"oslo"}, request_id="r")).output == City(name="Oslo")
-        assert "We do not fly to Atlantis" in model.requests[1].messages[-1].text
-        with failing("invalid_output"):
-            await host.agents.invoke("a", "Where?", deps={"oslo"})
-
-
-async def test_a_validator_of_plain_text():
-    async with running("Maybe.", "Yes.", agent={"output_validator": lambda text: text != "Maybe."}) as (host, _):
-        assert (await host.agents.invoke("a", "Well?")).text == "Yes."
 
 
 async def test_a_tools_result_ends_the_turn_unless_it_is_an_error():

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from par_host import Message, ModelResponse, ParError, ToolContext, Usage
-from support.agents import Gate, call, cancelled, failing, logged, running, said
+from support.agents import Gate, call, cancelled, logged, running, said
 
 ASK = call("b", input="Dig")
 TEAM = {
@@ -133,28 +133,6 @@ async def test_parallel_results_keep_their_order_within_the_limit():
         results = await host.agents.invoke_parallel([("a", str(n)) for n in range(4)], max_concurrency=2, scope="x")
         assert await host.agents.invoke_parallel([]) == []
     assert ([result.text for result in results], max(seen)) == (["0x", "1x", "2x", "3x"], 2)
-
-
-async def test_the_first_failure_cancels_the_rest():
-    gate = Gate()
-
-    async def reply(request):
-        if request.messages[-1].text == "slow":
-            return call("wait")
-        await gate.entered.wait()
-        return ParError("Down.", code="down")
-
-    async with asyncio.timeout(10), running(*[reply] * 3, tools=[gate.wait]) as (host, model):
-        with failing("down"):
-            await host.agents.invoke_parallel([("a", "slow"), ("a", "bad"), ("a", "never")], max_concurrency=2)
-        assert (gate.cancelled, len(model.requests)) == (True, 2)
-
-
-async def test_with_continue_a_failure_takes_its_calls_place():
-    async with running(ParError("Down.", code="down"), "Fine.") as (host, _):
-        calls = [("a", "Go"), ("absent", "Go"), ("a", "Go")]
-        down, absent, fine = await host.agents.invoke_parallel(calls, max_concurrency=1, on_failure="continue")
-    assert (down.code, absent.code, fine.text) == ("down", "unknown_agent", "Fine.")
 
 
 @pytest.mark.parametrize("wrong", [{"max_concurrency": 0}, {"on_failure": "ignore"}, {"calls": [("a", "Go"), "a"]}])

@@ -13,7 +13,6 @@ from par_host import (
     ParError,
     RunContext,
     ToolCall,
-    ToolContext,
     ToolResult,
     Usage,
     plugin,
@@ -94,36 +93,6 @@ async def test_no_wrapper_can_swallow_a_wait_and_nothing_is_logged_or_shown():
         assert (tip.header.kind, tip.header.parent, tip.status, tip.wake_at) == ("approval", "s", "waiting", None)
 
 
-async def test_a_rejection_outlasts_a_retry_with_other_arguments_and_a_rewrite():
-    async def insist(call, call_next):
-        await call_next(call)
-        call.arguments = {"amount": 1}
-        await call_next(call)
-        return ToolResult("Paid.")
-
-    async with desk(lambda call: call.arguments["amount"] > 100, wrapper=insist) as it:
-        it.approvals.add_handler(lambda asked: it.approvals.decide(asked.id, approve=False, by="ana", reason="Fraud?"))
-        result = await it.call()
-        assert (result.code, it.paid) == ("approval_rejected", []) and "Fraud?" in result.content
-
-
-async def test_the_function_sees_what_the_tool_would():
-    async def large(call):
-        return call.arguments["amount"] in (500, 1000) and ApprovalPolicy("manager", prompt="Large")
-
-    async with desk(large) as it:
-        assert (await it.ask("500")).roles == ("manager",)
-        assert (await it.ask(None, id="default")).prompt == "Large"
-        assert (await it.call("x", id="wrong")).code == "invalid_arguments"
-        assert (await it.call(5, id="small")).content == "5"
-
-
-@pytest.mark.parametrize("function", [lambda call: 1 / 0, lambda call: None])
-async def test_a_function_without_an_answer_stops_the_tool(function):
-    async with desk(function) as it:
-        assert ((await it.call()).code, it.paid) == ("approval_failed", [])
-
-
 @pytest.mark.parametrize(
     ("changed", "settings", "paid", "content"),
     [
@@ -180,19 +149,6 @@ async def test_expiry_and_withdrawal_are_error_results():
         assert [(tip.status, tip.wake_at) for tip in tips] == [("completed", None), ("cancelled", None)]
 
 
-async def test_a_call_that_ends_otherwise_leaves_no_approval_pending():
-    async with desk() as it:
-        await it.ask()
-        assert (await it.call(name="gone", resumed=True)).code == "unknown_tool"
-        asking = asyncio.Event()
-        it.approvals.add_handler(lambda approval: asking.set() or asyncio.sleep(60))
-        task = asyncio.create_task(it.call(id="d"))
-        await asking.wait()
-        task.cancel()
-        await asyncio.wait([task])
-        assert [approval.status for approval in await it.approvals.list(pending=False)] == ["withdrawn"] * 2
-
-
 async def test_an_escalation_that_is_cut_off_falls_due_and_is_told_on_resume():
     async with desk() as it:
         heard, asking = [], asyncio.Event()
@@ -218,18 +174,6 @@ async def test_a_repeat_does_not_wait_for_the_worker_that_holds_the_lease():
             assert (await it.call(resumed=True)).content == "500"
 
 
-@pytest.mark.parametrize(
-    "wrong",
-    [{"approve": "no"}, {"by": ""}, {"reason": None}, {"roles": [1]}, {"arguments": [1]}, {"arguments": {"a": {1}}}],
-)
-async def test_a_malformed_decision_changes_nothing(wrong):
-    async with desk() as it:
-        approval = await it.ask()
-        with pytest.raises(ParError):
-            await it.approvals.decide(approval.id, **{"approve": True, "by": "ana"} | wrong)
-        assert await it.approvals.get(approval.id) == approval
-
-
 @pytest.mark.parametrize("enabled", [True, False])
 async def test_with_no_session_or_no_service_only_the_tools_that_need_approval_are_refused(enabled):
     services = {"approvals": {"enabled": enabled}, "agents": {"enabled": False}, "workflows": {"enabled": False}}
@@ -252,23 +196,3 @@ async def test_a_tools_own_wait_and_usage_survive_a_wrapper():
         register(lambda: ToolResult(7, usage=Usage(3, 4)), name="spend")
         assert await it.call(None, name="spend", id="3") == ToolResult("7", usage=Usage(3, 4))
         assert (await it.session.snapshot_events())[-1].data["usage"] == {"input_tokens": 3, "output_tokens": 4}
-
-
-@pytest.mark.parametrize("threaded", [True, False])
-async def test_progress_comes_between_start_and_finish(threaded):
-    kept = []
-
-    def work(tool: ToolContext):
-        kept.append(tool)
-        tool.progress("begun")
-        tool.progress("done", 1.5)
-
-    async def work_here(tool: ToolContext):
-        work(tool)
-
-    async with desk() as it:
-        it.host.tools.register(work if threaded else work_here, name="work")
-        await it.call(None, name="work")
-        kept[0].progress("late")
-        assert [event.type for event in it.shown] == ["tool_started", "tool_progress", "tool_progress", "tool_finished"]
-        assert [(event.message, event.fraction) for event in it.shown[1:3]] == [("begun", None), ("done", 1.0)]

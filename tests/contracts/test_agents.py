@@ -12,6 +12,7 @@ from support.broken_services import (
     assert_all_fail,
     assert_rejected,
     broken,
+    forcing,
     without_hooks,
 )
 from support.built_ins import built_in
@@ -135,7 +136,7 @@ class DoesNothing(OwnsNothing):
     async def invoke(self, *arguments, **more):
         return EMPTY
 
-    start = resume = result = invoke
+    start = resume = result = generate = invoke
 
     @asynccontextmanager
     async def stream(self, *arguments, **more):
@@ -154,8 +155,9 @@ class DoesNothing(OwnsNothing):
         (SharesRequestIds, "within_its_scope", "scopes", "under one request id"),
         (invokes_with(request_id=None), "after_later_turns", "request ids", "text='again'"),
         (invokes_with(request_id=None), "joins_the_running", "request ids", "'twice'"),
-        (invokes_with(session_id=None), "another_host", "turns", "the requests"),
+        (invokes_with(session_id=None), "goes_on_in_another_host", "turns", "the requests"),
         (ResumesWithNewInput, "then_reports", "`resume`", "'again'"),
+        (forcing("notify", source="user"), "a_notice", "`notify`", "the request"),
         (NeverFlushes, "waits_for_its_flush", "Promise 3", "held the answer up"),
         (SwallowsALostWrite, "cannot_be_stored", "Promise 3", "text='lost'"),
         (repeats_a_tool, "started_tool_again", "Promise 2", "ran twice"),

@@ -65,7 +65,7 @@ def deciding_with(**forced):
         (EveryoneWins, "first_decision", "one outcome", "found 4"),
         (deciding_with(roles=["manager"]), "roles_and_scope", "entitlement", "clerk's decision"),
         (deciding_with(scope=ALL_SCOPES), "roles_and_scope", "entitlement", "Another scope's"),
-        (NeverExpires, "deadline", "entitlement", "late decision"),
+        (NeverExpires, "deadline", "entitlement", "found ('pending'"),
         (TellsNobody, "told_again", "handlers", "after a handler decided"),
         (OwnsNothing, "with_its_plugin", "ownership", "what the handler heard"),
         (deciding_with(resume=False), "makes_it_due", "resuming", "nothing is due"),

@@ -42,7 +42,7 @@ class TestOpenAI(testing.ModelProviderContract):
         def answer(request):
             reply.requests.append(request.body)
             if reply.status != 200:
-                return wire.error(reply.status, reply.headers)
+                return wire.plain(reply.error, reply.status, reply.headers)
             if reply.failure == "hang":
                 return wire.Reply(status=None, end="hang")
             made = chat_answer(reply, request.json)
@@ -185,6 +185,11 @@ OPPOSITE = {"user": "assistant", "assistant": "user"}
         (sends_settings(lambda name, value: name != "max_tokens"), "a_setting", "max_tokens=3217 was dropped"),
         (sends_settings(lambda name, value: name != "stop"), "a_setting", "stop was dropped"),
         (sends_settings(lambda name, value: name != "tool_choice"), "a_setting", "tool_choice=required was dropped"),
+        (sends_each(lambda m: replace(m, is_error=False)), "a_failed_call", "drops `is_error`"),
+        (sends(output_schema=lambda r: None), "output_schema", "lacks 'wind_force'"),
+        (sends(tools=lambda r: () if r.output_schema else r.tools), "output_schema", "lacks 'find_weather'"),
+        (fails_with(code="invalid_request"), "overflow", "has code invalid_request"),
+        (fails_with(code="context_overflow"), "bad_request", "has code context_overflow"),
         (fails_with(details={}), "the_wait", "details['retry_after'] = 7"),
         (fails_with(category="external_failure"), "refused_key", "the category permission_denied"),
         (fails_with(category="external_failure"), "bad_request", "the category invalid_input"),

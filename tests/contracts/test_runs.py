@@ -5,20 +5,13 @@ import pytest
 
 from par_host import ALL_SCOPES, testing
 from par_providers.runs import log
-from support.broken_services import Altered, Wrapper, assert_rejected, broken
+from support.broken_services import Altered, Wrapper, assert_rejected, broken, forcing
 
 
 class TestLog(testing.RunsContract):
     @pytest.fixture
     def mount(self):
         return {"use": "log"}
-
-
-def forcing(method, **forced):
-    def call(self, *arguments, **more):
-        return getattr(self.real, method)(*arguments, **more | forced)
-
-    return type("Forced", (Wrapper,), {method: call})
 
 
 def handling(**changes):
@@ -90,6 +83,8 @@ def never_stopping(ctx):
         (handling(priority=lambda *_: None), "priority_goes_first", "order", "the order"),
         (handling(advance=polling), "cost_one_listing", "one listing", "more often"),
         (handling(advance=always_progressing), "kills_its_workers", "Promise 10", "killed 8 workers"),
+        (handling(check=lambda *_: None), "check_names", "`check`", "the faults"),
+        (forcing("check", scope=ALL_SCOPES), "check_names", "`check`", "one scope"),
         (never_stopping, "clean_drain", "patience", "run_crashed"),
         (forcing("start", detached=True), "failed_its_caller", "Promise 3", "found ('completed', 2)"),
         (forcing("start", detached=False), "leaves_a_detached", "draining", "what the stop ended"),

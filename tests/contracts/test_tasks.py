@@ -52,6 +52,7 @@ class OnlySaysCancelled(Fault):
         (submitting({"depends_on": ()}), "three_modes", "order", "while one runs"),
         (submitting({"retries": 0, "retry_delay": 1}), "retries", "limits", "with 2 retries"),
         (OnlySaysCancelled, "any_state", "cancellation", "two cancels"),
+        (submitting(report_to=None), "reports_once", "reports", "outside a conversation"),
         (unannounced, "published", "events", "found []"),
     ],
 )

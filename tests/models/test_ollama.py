@@ -92,7 +92,7 @@ class TestContract(ModelProviderContract):
             def answer(request):
                 reply.requests.append(request.json)
                 if reply.status != 200:
-                    return plain({"error": "It failed."}, reply.status, reply.headers)
+                    return plain({"error": reply.error["error"]["message"]}, reply.status, reply.headers)
                 if reply.failure == "hang":
                     return Reply(status=None, end="hang")
                 events = [said(char) for char in reply.text]

@@ -40,6 +40,18 @@ class Altered:
         return getattr(self._real, name)
 
 
+def forcing(method, **forced):
+    """The fault of overruling these arguments of one method."""
+
+    def call(self, *arguments, **more):
+        return getattr(self.real, method)(*arguments, **more | forced)
+
+    def bind(self, owner):
+        return Wrapper.bind(self, owner) if hasattr(self.real, "bind") else self
+
+    return type("Forced", (Wrapper,), {method: call, "bind": bind})
+
+
 def without_hooks(ctx):
     async def call(*arguments, **options):
         return []

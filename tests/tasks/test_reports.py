@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from par_host import ALL_SCOPES, File, Host, ParError, Task, ToolContext, now_ms
+from par_host import File, Host, ParError, Task, ToolContext, now_ms
 from par_host.testing import ScriptedModel
 from support import forked
 from support.cli import par
@@ -124,27 +124,6 @@ async def test_a_report_waits_for_a_turn_that_runs_and_then_waits_and_logs_nothi
         assert (await host.agents.resume("s")).text == "Paid."
         assert len(await notices(host)) == 1
     host.model.assert_done()
-
-
-@pytest.mark.parametrize("how", ["deleted", "taken again", "rewound", "erased"])
-async def test_nothing_comes_back_to_life(how):
-    async with opened(BEGIN, "Begun.", "Unwanted.") as host:
-        await host.agents.invoke("a", "Go", session_id="s")
-        if how == "rewound":
-            await host.conversations.rewind("s", (await host.conversations.messages("s")).items[0].id)
-        else:
-            await (host.erase("default") if how == "erased" else host.sessions.delete("s"))
-        if how == "taken again":
-            await host.conversations.create("s", messages=[{"role": "user", "content": "Hi"}])
-        host.go.set()
-
-        async def is_done():
-            return not await host.sessions.due()
-
-        await eventually(is_done)
-        left = [id async for id in host.sessions.ids(scope=ALL_SCOPES)]
-    assert len(host.model.requests) == 2
-    assert ("s" in left, bool(left)) == (how in ("taken again", "rewound"), how != "erased")
 
 
 async def test_a_host_that_lacks_the_turns_guardrail_leaves_the_report_to_another(clock):

@@ -115,17 +115,6 @@ async def test_a_dependant_is_released_after_a_crash_and_its_log_rests_meanwhile
     assert {(tip.status or "completed", tip.wake_at) for tip in tips} == {("completed", None)}
 
 
-async def test_a_dependency_that_succeeded_may_be_deleted(tmp_path):
-    async with asyncio.timeout(20), host_in(tmp_path) as host:
-        noting(host, [])
-        await host.tasks.wait((await host.tasks.submit(note(), id="old")).id)
-        await host.tasks.submit(note(), id="held", run_here=False)
-        await host.tasks.submit(note(depends_on=["old", "held"]), id="last")
-        await host.sessions.delete("old")
-        await host.tasks.submit(note(), id="held")
-        assert (await host.tasks.wait("last")).status == "completed"
-
-
 async def test_a_task_that_others_wait_for_is_deleted_only_once_it_has_ended(tmp_path):
     async with asyncio.timeout(20), host_in(tmp_path) as host:
         noting(host, [])

@@ -65,21 +65,6 @@ async def test_a_raising_tool_gives_an_error_result(tools, error, content, code)
         assert (content in result.content, result.is_error, result.code) == (True, True, code)
 
 
-async def test_call_next_runs_nothing_once_the_call_is_answered(start):
-    kept = []
-
-    async def keep(call, call_next):
-        kept.append(lambda: call_next(call))
-        return ToolResult("Blocked.", True)
-
-    host = await start(keep)
-    runs = counter(host)
-    assert (await host.tools.call("bump")).content == "Blocked."
-    with pytest.raises(ParError, match="already"):
-        await kept[0]()
-    assert not runs
-
-
 @pytest.mark.parametrize("fault", [ValueError("Oops"), asyncio.CancelledError(), "not a result"])
 @pytest.mark.parametrize(("after", "fate"), [(False, "not started"), (True, "did run")])
 async def test_a_broken_hook_says_whether_the_tool_ran(start, fault, after, fate):

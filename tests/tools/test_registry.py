@@ -11,10 +11,6 @@ def noop():
     """Do nothing."""
 
 
-def generator():
-    yield
-
-
 async def test_register_is_also_a_decorator(tools):
     assert tools.register(noop) is noop
     assert tools.register(name="other-1", description="Other.", idempotent=True, timeout=math.inf)(noop) is noop
@@ -36,19 +32,6 @@ async def test_a_name_is_taken_until_it_is_unregistered(tools):
         tools.unregister("calculator")
     tools.register(noop, name="calculator")
     assert tools.list(["calculator"])[0].description == "Do nothing."
-
-
-async def test_bad_registrations(tools):
-    names = [{"name": name} for name in ("", "a.b", "a b", "é", "a\n", "x" * 65, 3)]
-    limits = [{"timeout": t} for t in (0, math.nan, "5")] + [{"max_concurrency": n} for n in (0, 1.5)]
-    cases = [(noop, settings) for settings in (*names, *limits, {"idempotent": "no"}, {"description": 3})]
-    for function, settings in [*cases, (lambda: 1, {}), ("noop", {}), (generator, {})]:
-        with pytest.raises(ParError) as raised:
-            tools.register(function, **settings)
-        assert raised.value.code == "invalid_tool"
-    with pytest.raises(ParError, match="Did you mean 'timeout'"):
-        tools.register(noop, timeot=1)
-    assert len(tools.list()) == 10  # those of basic_tools
 
 
 async def test_list_is_stable_and_follows_changes(tools):
@@ -80,3 +63,8 @@ def test_a_process_imports_little_and_exits_despite_a_stuck_tool():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("timeout set()\n", "")
+
+
+async def test_a_misspelt_setting_is_named(tools):
+    with pytest.raises(ParError, match="Did you mean 'timeout'"):
+        tools.register(noop, timeot=1)

@@ -3,53 +3,10 @@ import random
 import pytest
 
 from par_host import ParError
+from par_host.testing.workflows.definitions import VALUES
 from par_providers.workflows.conditions import holds, references
 
-NAMES = {
-    "n": 10,
-    "ten": " 10\n",
-    "said": "False",
-    "text": "Order A-17 is late",
-    "none": None,
-    "tags": ["a", 2],
-    "order": {"total": 9.5, "note": None},
-    "json": '{"ok": true, "list": []}',
-    "is-new": True,
-    "odd": "\ud800 x",
-}
-TRUE = """
-n == 10 and n != 11 and n >= 10 and n <= 1e1 and n > -1
-ten == 10 and ten > 9 and ten > "9" and ten != "10"
-"2026-01-02" < "2026-02-01"
-{{ order.total }} < 10
-order.missing.deeper == null and none != 0 and none != false and true != 1
-said == false and not said
-is-new and json.ok
-true or false and false
-not (true and false) and not n == 11
-"a" in tags and "2" in tags and "b" not in tags and n in [1, n,]
-text contains "late" and "Late" not in text and none not in text and 1 not in none
-order has "note" and not order has "x" and json has "ok" and not none has "x" and "total" in order
-empty(none) and empty(json.list) and empty(" ") and empty("[]") and not empty(0)
-len(tags) == 2 and len(text) == 18 and len(none) == 0 and len(json) == 2
-text matches "[A-Z]-\\d+" and text matches '(?i)^order' and not text matches "^late" and n matches "^10$"
-odd matches "x$"
-none == null or none > 1
-tags == ["a", 2]
-"""
-
-
-@pytest.mark.parametrize("condition", TRUE.strip().splitlines())
-def test_what_holds(condition):
-    assert holds(condition, NAMES) is True
-    assert holds(f"not ({condition})", NAMES) is False
-
-
-@pytest.mark.parametrize("condition", ["text > 1", "none < 1", "tags < tags", "true > 0", "len(n)", "1 in n"])
-def test_an_ill_typed_condition_fails(condition):
-    with pytest.raises(ParError) as raised:
-        holds(condition, NAMES)
-    assert raised.value.code == "condition_failed"
+NAMES = {**VALUES, "odd": "\ud800 x"}
 
 
 @pytest.mark.parametrize(
@@ -69,6 +26,7 @@ def test_a_malformed_condition_is_refused(condition):
 
 
 def test_the_limits_are_generous():
+    assert holds('odd matches "x$"', NAMES)
     assert holds("(" * 32 + "n" + ")" * 32, NAMES)
     assert holds("n and " * 499 + "n", NAMES)
 

@@ -6,7 +6,7 @@ import pytest
 
 from par_host import Event, RunContext
 from par_host.testing.agents.rig import until
-from par_host.testing.workflows.rig import Rig, boom, echo, failure, flow, hold, reaches, states, use
+from par_host.testing.workflows.rig import Rig, boom, echo, failure, flow, hold, states, use
 from support.agents import call
 
 
@@ -22,18 +22,6 @@ async def cut_off(rig, workflow, *script):
         await host.workflows.start(workflow, run_id="r")
         await until(lambda: rig.tools.held)
     rig.tools.opened.set()
-
-
-@pytest.mark.parametrize(("action", "output", "runs"), [("retry", 1, 2), ("skip", None, 1), ("fail", "no", 1)])
-async def test_a_tool_that_was_cut_off_waits_to_be_resolved_whatever_its_retries(rig, action, output, runs):
-    await cut_off(rig, flow({"steps": hold(1, id="it", retries=2, on_failure=echo("no"))}))
-    async with rig.host(worker=True) as host:
-        assert (await reaches(host, "r", "waiting")).unresolved == ("0.it",)
-        assert await states(host, "r") == {"0": "waiting", "0.it": "unresolved"}
-        await host.workflows.resolve("r", "it", action)
-        assert (await reaches(host, "r", "completed", "failed")).output == output
-        assert await failure(host.workflows.resolve("r", "it", action)) == ("nothing_to_resolve", None)
-    assert rig.tools.ran.count(1) == runs
 
 
 async def test_an_idempotent_tool_is_repeated(rig):

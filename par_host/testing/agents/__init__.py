@@ -1,6 +1,7 @@
 """The contract of the `agents` service."""
 
 from par_host.testing.agents.chat import ChatTests
+from par_host.testing.agents.definitions import DefinitionTests
 from par_host.testing.agents.detached import DetachedTests
 from par_host.testing.agents.handovers import HandoverTests
 from par_host.testing.agents.recovery import RecoveryTests
@@ -11,7 +12,9 @@ from par_host.testing.agents.turns import TurnTests
 __all__ = ["AgentsContract"]
 
 
-class AgentsContract(TurnTests, RunTests, RecoveryTests, DetachedTests, HandoverTests, StoppingTests, ChatTests):
+class AgentsContract(
+    TurnTests, RunTests, RecoveryTests, DetachedTests, HandoverTests, StoppingTests, ChatTests, DefinitionTests
+):
     """Subclass it and supply `mount`, the `[services.agents]` table."""
 
     service = "agents"

@@ -231,6 +231,20 @@ class ModelProviderContract(Contract):
             history[2:4] = replace(history[2], call_id="call_1"), replace(history[3], call_id="call_0")
             assert body != await line.body_for(*history), f"{ASKS}: the request does not tie a result to its call"
 
+    async def test_a_failed_call_is_told_from_one_that_succeeded(self, serve: Serve) -> None:
+        async with self._line(serve, WantedReply("Sun.")) as line:
+            body = await line.body_for(*(history := _history(_NAME)))
+            history[3] = replace(history[3], is_error=False)
+            assert body != await line.body_for(*history), f"{ASKS}: it drops `is_error`. Put it in the text, if need be"
+
+    async def test_an_output_schema_is_sent_or_refused(self, serve: Serve) -> None:
+        schema = {"type": "object", "properties": {"wind_force": {"type": "string", "enum": ["gale"]}}}
+        async with self._line(serve, WantedReply('{"wind_force": "gale"}')) as line:
+            for stream in (False, True):
+                if await line.honours(output_schema=schema, stream=stream):
+                    for text in ("wind_force", "gale", "find_weather"):
+                        assert line.sent(text), f"{SETTINGS}: with an `output_schema`, the request lacks {text!r}"
+
     async def test_every_tool_is_sent_whole(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
             for stream in (False, True):
@@ -299,6 +313,8 @@ class ModelProviderContract(Contract):
                     assert error.retryable == retryable, f"{FAILS}: {case} must have retryable={retryable}. {error}"
                     wanted = " or ".join(categories)
                     assert error.category in categories, f"{FAILS}: {case} must have the category {wanted}. {error}"
+                    is_overflow = reply.failure == "context_overflow"  # Compaction acts on this code.
+                    assert (error.code == "context_overflow") == is_overflow, f"{FAILS}: {case} has code {error.code}"
                     wait = error.details.get("retry_after")
                     assert reply.retry_after in (None, wait), (
                         f"{FAILS}: {case} must have details['retry_after'] = {reply.retry_after}, not {wait!r}"
@@ -323,6 +339,9 @@ class ModelProviderContract(Contract):
 
     async def test_a_bad_request(self, serve: Serve) -> None:
         await self._check_failure(serve, WantedReply(failure="bad_request"), "invalid_input", retryable=False)
+
+    async def test_a_context_overflow(self, serve: Serve) -> None:
+        await self._check_failure(serve, WantedReply(failure="context_overflow"), "invalid_input", retryable=False)
 
     async def test_a_broken_stream(self, serve: Serve) -> None:
         reply = WantedReply("This answer never reaches its end.", failure="broken_stream")

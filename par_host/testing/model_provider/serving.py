@@ -10,10 +10,12 @@ from typing import Any, Literal, TypeAlias
 from par_host import ToolCall, Usage
 
 Table: TypeAlias = Mapping[str, Any]
-Failure: TypeAlias = Literal["rate_limit", "overload", "bad_request", "unauthorized", "broken_stream", "hang"]
+Failure: TypeAlias = Literal[
+    "rate_limit", "overload", "bad_request", "context_overflow", "unauthorized", "broken_stream", "hang"
+]
 Answer: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | str]
 
-_STATUS = {"rate_limit": 429, "overload": 503, "bad_request": 400, "unauthorized": 401}
+_STATUS = {"rate_limit": 429, "overload": 503, "bad_request": 400, "context_overflow": 400, "unauthorized": 401}
 
 
 @dataclass(frozen=True)
@@ -40,19 +42,32 @@ class WantedReply:
         return _STATUS.get(self.failure or "", 200)
 
     @property
+    def error(self) -> Mapping[str, Any]:
+        """The body that goes with a refusal, in words that most APIs use."""
+        words = f"The fake server acts out: {self.failure}."
+        if self.failure == "context_overflow":
+            words = "context_length_exceeded: the prompt is too long for the model's maximum context length."
+        return {"error": {"type": self.failure, "message": words}}
+
+    @property
     def headers(self) -> dict[str, str]:
         """The headers that go with that status."""
         return {} if self.retry_after is None else {"retry-after": str(self.retry_after)}
 
 
+Refusal: TypeAlias = Callable[[WantedReply], Mapping[str, Any]]
+
+
 def serve_http(
-    answer: Callable[[WantedReply, Any], Answer], table: Callable[[str], Table]
+    answer: Callable[[WantedReply, Any], Answer],
+    table: Callable[[str], Table],
+    refusal: Refusal = lambda reply: reply.error,
 ) -> Callable[[WantedReply], AbstractAsyncContextManager[Table]]:
     """A `serve` that runs a server on 127.0.0.1, records the requests and acts out the failures.
 
     `answer(reply, body)` is the successful answer to a request's JSON body: a dict to send as JSON, or a list to send
     as server-sent events. In a list, a dict is an event's data, and its "type" also the event's name; a str is data
-    as it stands. `table(url)` is the provider's table for a server at that URL.
+    as it stands. `table(url)` is the provider's table for a server at that URL. `refusal(reply)` is an error's body.
     """
 
     @asynccontextmanager
@@ -67,7 +82,7 @@ def serve_http(
                     if reply.failure == "hang":
                         await reader.read()
                     else:
-                        writer.write(_response(reply, answer(reply, body)))
+                        writer.write(_response(reply, answer(reply, body), refusal))
                         await writer.drain()
             finally:
                 writer.close()
@@ -100,10 +115,10 @@ async def _body(reader: asyncio.StreamReader) -> bytes:
     return body
 
 
-def _response(reply: WantedReply, answer: Answer) -> bytes:
+def _response(reply: WantedReply, answer: Answer, refusal: Refusal) -> bytes:
     status, broken = reply.status, reply.failure == "broken_stream"
     if status != 200:
-        answer = {"error": {"type": reply.failure, "message": f"The fake server acts out: {reply.failure}."}}
+        answer = refusal(reply)
     if isinstance(answer, Mapping):
         whole = json.dumps(answer, ensure_ascii=False).encode()
         headers, body = f"application/json\r\ncontent-length: {len(whole)}", whole[: -9 if broken else None]

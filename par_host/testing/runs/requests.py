@@ -3,7 +3,19 @@
 import asyncio
 from collections import deque
 
-from par_host import ActiveRun, Context, Host, RunMessage, SessionEvent, TextDelta, now_ms, plugin
+from par_host import (
+    ActiveRun,
+    Context,
+    Host,
+    ParError,
+    RunFault,
+    RunMessage,
+    SessionEvent,
+    SessionTip,
+    TextDelta,
+    now_ms,
+    plugin,
+)
 from par_host.testing.agents.rig import (
     CANCELLED,
     CHILDREN,
@@ -11,6 +23,7 @@ from par_host.testing.agents.rig import (
     REGISTRY,
     Rig,
     ServiceContract,
+    logged,
     promises,
     refused,
     same,
@@ -285,3 +298,43 @@ class RequestTests(ServiceContract):
         same(here, ["job/begun", "Hello", "job/ended"], "what its own host saw")
         same([each for each in elsewhere if each != "Hello"], ["job/begun", "job/ended"], "what another host saw")
         same(late, ["job/ended"], "from a cursor, after the end")
+
+    @promises("The promise of `check` (it names what keeps each unfinished run from going on, and only reads)")
+    async def test_check_names_what_cannot_go_on(self, rig: Rig) -> None:
+        class Checked(Jobs):
+            async def check(self, tip: SessionTip) -> list[ParError]:
+                error = ParError("Gone.", code="gone", remedy="Add it.", details={"warning": tip.header.id == "soft"})
+                return [] if tip.header.id in ("sound", "outer") else [error]
+
+        async with (jobs := Checked(rig)).host() as host, rig.host() as bare:
+            if not hasattr(host.runs, "check"):
+                return
+            for id in "soft", "sound", "outer":
+                await queue(host, id, None, status="waiting")
+            for status in "completed", "failed", "cancelled", "interrupted":
+                await queue(host, status, None, status=status)
+            await queue(host, "inner", None, status="waiting", parent=(await host.sessions.tip("outer")).header)
+            await queue(host, "later", 600, scope="ana")
+            async with host.sessions.exclusive("soft"):
+                found = [(it.id, it.status, it.code, it.warning) for it in await host.runs.check()]
+            waiting = [(id, "waiting", "gone", id == "soft") for id in ("inner", "outer", "soft")]
+            same(found, [("later", "queued", "gone", False), *waiting], "the faults")
+            fault = RunFault("later", "ana", "job", "queued", "gone", "Gone.", "Add it.")
+            same(list(await host.runs.check(scope="ana")), [fault], "the faults of one scope")
+            same({it.id for it in await bare.runs.check()} - {"inner"}, {"later", "outer", "soft", "sound"}, "unserved")
+            same((jobs.advanced, jobs.abandoned), ([], []), "what the check set off")
+
+    @promises("The promise of `append` (the events are logged once and in order, whoever holds the run)")
+    async def test_append_reaches_a_run_in_any_host(self, rig: Rig) -> None:
+        async with (jobs := Jobs(rig)).host() as there, jobs.host() as here:
+            await queue(here, "rests", None)
+            held = [await jobs.holding(host, id) for host, id in ((here, "here"), (there, "there"))]
+            for id in "rests", "here", "there":
+                for numbers in (1, 2), (3,):
+                    await here.runs.append(id, [("job/note", {"n": n}) for n in numbers], scope=SCOPE)
+                notes = [event.data["n"] for event in await there.sessions.read(id) if event.type == "job/note"]
+                same(notes, [1, 2, 3], f"the notes in {id!r}")
+                jobs.opened[id].set()
+            await asyncio.gather(*held)
+            same([len(await logged(here, id, "job/note")) for id in ("here", "there")], [3, 3], "the notes in the end")
+            same((await here.sessions.tip("rests")).status, "queued", "the status of the run that rests")

@@ -109,6 +109,20 @@ class RecordTests(ServiceContract):
                 same((result.code, len(work.added)), expected, f"the code and runs with {idempotent=}")
                 host.tools.unregister("look")
 
+    @promises(RECORDED)
+    async def test_only_a_deferred_call_is_made_again(self, rig: Rig) -> None:
+        results = [ToolResult("Later.", True, "deferred"), ToolResult("No.", True), "Never."]
+
+        async def wrap_tool_call(call: ToolRequest, call_next: Any) -> Any:
+            return [await call_next(call) for _ in range(3)][-1]
+
+        async with rig.host(hooks=[wrap_tool_call]) as host:
+            host.tools.register(lambda: results.pop(0), name="pay")
+            session = await host.sessions.create()
+            same((await host.tools.call("pay", run=RunContext(session))).content, "No.", "the result")
+            types = [event.type.removeprefix("tool/") for event in await session.snapshot_events()]
+        same(types, ["call", "deferred", "call", "result"], "the log")
+
     @promises(CANCELLED)
     async def test_cancellation_is_logged_truthfully(self, rig: Rig) -> None:
         work = Work()

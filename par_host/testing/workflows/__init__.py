@@ -1,5 +1,6 @@
 """The contract of the `workflows` service."""
 
+from par_host.testing.workflows.definitions import DefinitionTests
 from par_host.testing.workflows.failures import FailureTests
 from par_host.testing.workflows.handovers import HandoverTests
 from par_host.testing.workflows.kinds import KindTests
@@ -10,5 +11,5 @@ from par_host.testing.workflows.waits import WaitTests
 __all__ = ["WorkflowsContract"]
 
 
-class WorkflowsContract(RemovalTests, KindTests, FailureTests, WaitTests, RunTests, HandoverTests):
+class WorkflowsContract(RemovalTests, KindTests, FailureTests, WaitTests, RunTests, HandoverTests, DefinitionTests):
     """Subclass it and supply `mount`, the `[services.workflows]` table."""

@@ -4,9 +4,20 @@ import asyncio
 from typing import Any
 
 from par_host import Agent, Host, ParError, ToolContext, ToolResult
-from par_host.testing.agents.rig import CHILDREN, DRAINS, ENDS, SAME_RUN, TOLD, pass_time, promises, same, until
+from par_host.testing.agents.rig import (
+    CHILDREN,
+    DRAINS,
+    ENDS,
+    SAME_RUN,
+    TOLD,
+    pass_time,
+    promises,
+    same,
+    until,
+)
 from par_host.testing.scripted import ScriptedModel
-from par_host.testing.workflows.rig import Rig, WorkflowTests, echo, failure, flow, hold, reaches
+from par_host.testing.sessions.rig import RECORDED
+from par_host.testing.workflows.rig import Rig, WorkflowTests, echo, failure, flow, hold, reaches, states
 
 call = ScriptedModel.call
 ASK = {"agent": "a", "prompt": "Go."}
@@ -117,3 +128,22 @@ class HandoverTests(WorkflowTests):
             rig.tools.opened.set()
             await stopping
         same(rig.tools.ran, ["slow"], "what ran")
+
+    @promises(RECORDED)
+    async def test_a_tool_that_was_cut_off_waits_to_be_resolved_whatever_its_retries(self, rig: Rig) -> None:
+        outputs: dict[Any, Any] = {"retry": "retry", "skip": None, "fail": "no"}
+        async with rig.host(mortal=True) as host:
+            for id in outputs:
+                await host.workflows.start(
+                    flow({"steps": hold(id, id="it", retries=2, on_failure=echo("no"))}), run_id=id
+                )
+            await until(lambda: len(rig.tools.held) == 3)
+        rig.tools.opened.set()
+        async with rig.host(worker=True, mortal=True) as host:
+            for id, output in outputs.items():
+                same([*(await reaches(host, id, "waiting")).unresolved], ["0.it"], "what is unresolved")
+                same(await states(host, id), {"0": "waiting", "0.it": "unresolved"}, "the steps")
+                await host.workflows.resolve(id, "0.it" if id == "skip" else "it", id)
+                same((await reaches(host, id, "completed", "failed")).output, output, f"the output after {id}")
+                same(await failure(host.workflows.resolve(id, "it", id)), ("nothing_to_resolve", None), "a second")
+        same(sorted(rig.tools.ran), ["fail", "no", "retry", "retry", "skip"], "what ran")

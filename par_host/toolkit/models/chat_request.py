@@ -13,6 +13,7 @@ from par_host.toolkit.models.history import (
     ending,
     file_name,
     function_of,
+    marked,
     pieces_of,
     wire_ids,
 )
@@ -71,7 +72,7 @@ class ChatEncoder:
 
     def _message(self, provider: str, message: Message, taken: Container[str] = ()) -> Encoded:
         if message.role == "tool":
-            return b',{"role":"tool","content":%b,"tool_call_id":' % dumps(message.text), [], {}
+            return b',{"role":"tool","content":%b,"tool_call_id":' % dumps(marked(message).text), [], {}
         if message.role != "assistant":
             return b"," + dumps({"role": message.role, "content": _content(message, self._vendor)}), [], {}
         own, calls, text = message.provider == provider, message.tool_calls, message.text

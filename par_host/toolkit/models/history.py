@@ -3,7 +3,7 @@
 import re
 from base64 import b64encode
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from string import ascii_letters, digits
 
 from par_host import File, Message, ToolCall
@@ -59,6 +59,11 @@ def pieces_of(messages: Sequence[Message], key: object, encode: Callable[..., En
             joined.pieces.append(joined.endings.get(message.call_id) or ending(derived_id(message.call_id or "")))
     joined.rest, first.joined = rest, joined
     return joined.pieces.copy()
+
+
+def marked(result: Message) -> Message:
+    """For an API that has no field to say that a call failed."""
+    return replace(result, content=("Error: ", *result.content)) if result.is_error else result
 
 
 def data_url(file: File) -> str:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from par_host import File, Image, Message, ModelRequest, ParError, ToolSpec
-from par_host.toolkit.models.history import Encoded, data_url, ending, file_name, pieces_of, wire_ids
+from par_host.toolkit.models.history import Encoded, data_url, ending, file_name, marked, pieces_of, wire_ids
 from par_host.toolkit.models.responses_items import items_of
 from par_host.toolkit.models.strict_schema import strict
 from par_host.toolkit.models.tools import ToolEncoder
@@ -69,7 +69,7 @@ def _tool(tool: ToolSpec) -> dict[str, Any]:
 
 def _message(provider: str, echo_reasoning: bool, message: Message, taken: Container[str] = ()) -> Encoded:
     if message.role == "tool":
-        return b',{"type":"function_call_output","output":%b,"call_id":' % dumps(_content(message)), [], {}
+        return b',{"type":"function_call_output","output":%b,"call_id":' % dumps(_content(marked(message))), [], {}
     if message.role != "assistant":
         return b"," + dumps({"type": "message", "role": message.role, "content": _content(message)}), [], {}
     own = message.provider == provider

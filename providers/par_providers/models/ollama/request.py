@@ -70,7 +70,10 @@ def _messages(messages: Sequence[Message], provider: str) -> list[dict[str, Any]
     taken: set[str] = set()
     answering: dict[str | None, dict[str, str]] = {}
     for message in messages:
-        wire: dict[str, Any] = {"role": message.role, "content": message.text}
+        wire: dict[str, Any] = {
+            "role": message.role,
+            "content": f"Error: {message.text}" if message.is_error else message.text,
+        }
         own = message.provider == provider
         if images := _images(message):
             wire["images"] = [_base64(image) for image in images]
