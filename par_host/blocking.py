@@ -255,7 +255,7 @@ class _Proxy:
 
 
 def _is_async(value: object) -> bool:
-    kind: type = type(value)
+    kind: type = value.__class__
     return _has_async_members(kind)
 
 

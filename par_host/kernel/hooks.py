@@ -66,9 +66,10 @@ class HookRegistry:
         owner.on_stop(partial(self._manager.unregister, holder))
 
     def acts_in_runs(self, mount: "Mount") -> bool:
-        """Whether it has a hook that a run calls."""
+        """Whether it has a hook that a run calls, and that a run's options can switch off."""
         apart = ("erase_scope", "check_setup", "http_routes", "authenticate")
-        return any(held.__name__ not in apart and own[2]._mount is mount for held, own in self._owners.items())
+        owners = [own[2] for held, own in self._owners.items() if held.__name__ not in apart and not own[3]]
+        return any(owner._mount is mount for owner in owners)
 
     def check_pending(self) -> None:
         """Once every plugin is up, a hook that nobody defined is a misspelling."""

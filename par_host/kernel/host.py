@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
+from par_host.arguments import Explaining, explained
 from par_host.errors import CompositionError, Fault, ParError
 from par_host.kernel import config, forks, mounts
 from par_host.kernel.composition import Composition, Origin
@@ -15,7 +16,7 @@ from par_host.kernel.hooks import HostHooks
 from par_host.kernel.lifecycle import Lifecycle
 from par_host.kernel.mounts import Mount
 from par_host.kernel.order import start_order
-from par_host.services import RESTRICTED
+from par_host.services import PROTOCOLS, RESTRICTED
 from par_host.services.scopes import check_name
 
 Settings = Mapping[str, Any] | None
@@ -44,14 +45,17 @@ class Host(ServiceAccess):
         self._mounts = [mount for mount in selected if mount in self._order]
         self._root, self._services, self._background = composition.root, {}, background
         self._life: Lifecycle | None = None
+        self._views: dict[str, Any] = {}
         self.hooks = HostHooks()
 
     @classmethod
+    @explained
     def from_file(cls, *paths: str | os.PathLike[str], overrides: Settings = None, instances: Settings = None) -> Self:
         """Later files are laid over earlier ones. The first, by default compose.toml, has `.par/` beside it."""
         return cls(compose(paths), overrides, instances)
 
     @classmethod
+    @explained
     def from_dict(cls, tree: Mapping[str, Any], *, overrides: Settings = None, instances: Settings = None) -> Self:
         """The same shape as the TOML, where `use` may also be a plugin itself. Paths start at the working directory."""
         if not isinstance(tree, Mapping):
@@ -78,7 +82,7 @@ class Host(ServiceAccess):
         self._life = Lifecycle(
             self._mounts, self._order, self._root, self.hooks, worker=self._worker, background=self._background
         )
-        self._services = self._life.services
+        self._services, self._views = self._life.services, {}
         await self._life.wait_started()
 
     async def close(self) -> None:
@@ -143,7 +147,11 @@ class Host(ServiceAccess):
             allowed = " or ".join(f"host.{other}" for other in RESTRICTED[name][:2])
             raise _NotOnHost(f"{name} is not on the host.", category="permission_denied", remedy=f"Use {allowed}.")
         if name in self._services:
-            return self._services[name]
+            if name not in self._views:
+                is_given = any(mount.provides == name and mount.file == "instances" for mount in self._mounts)
+                service, protocol = self._services[name], None if is_given else PROTOCOLS.get(name)
+                self._views[name] = Explaining(name, service, protocol) if protocol else service
+            return self._views[name]
         if name in (provided := [mount.provides for mount in self._mounts if mount.provides]):
             raise _not_running()
         raise ParError.unknown("service", name, provided, "Mount a plugin that provides it.")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic.json_schema import SkipJsonSchema
 
+from par_host.arguments import explained
 from par_host.errors import ParError
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9][\w.+-]{0,63}/[a-z0-9][\w.+-]{0,126}", re.ASCII)
@@ -56,6 +57,7 @@ class Image:
     url: str
 
     @classmethod
+    @explained
     def from_bytes(cls, data: bytes, media_type: str) -> Self:
         return cls(f"data:{media_type};base64,{base64.b64encode(data).decode()}")
 
@@ -102,6 +104,7 @@ class File:
     _content: SkipJsonSchema[Any] = field(default_factory=_Content, init=False, repr=False, compare=False)
 
     @classmethod
+    @explained
     def from_bytes(cls, data: bytes, media_type: str | None = None, name: str = "") -> Self:
         """Without a type, the name and the bytes tell it. Raises `file_too_large` and `invalid_file`."""
         if not isinstance(name, str) or len(name) > 255 or re.search("[\0-\x1f\x7f\ud800-\udfff]", name):
@@ -128,6 +131,7 @@ class File:
         return cls._of(data, kind, name)
 
     @classmethod
+    @explained
     def from_base64(cls, text: str, media_type: str | None = None, name: str = "") -> Self:
         """As `from_bytes`. The text may be a `data:` URL, which then gives the type."""
         if head := re.match(r"data:([^,]{0,300}?);base64,", text, re.IGNORECASE):
@@ -140,6 +144,7 @@ class File:
         return cls.from_bytes(data, media_type, name)
 
     @classmethod
+    @explained
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
         """As `from_bytes`, named after the last part of the path."""
         try:

@@ -173,7 +173,10 @@ class SessionService(Protocol):
         """
 
     async def verify(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence[Damage]:
-        """Read the whole log, without a lease, and report all that is wrong with it."""
+        """Read the whole log, without a lease, and report all that is wrong with it.
+
+        The result may also have `unchecked`: the seqs of the events that were stored with no checksum.
+        """
 
     async def salvage(self, id: str, copy_id: str | None = None, *, scope: AnyScope = DEFAULT_SCOPE) -> SessionHeader:
         """Store what is readable as a new, valid session. The original is left as it is."""

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from par_host.toolkit.requests import rebuild_request as rebuild_request
     from par_host.toolkit.scoped_storage import ScopedStorage as ScopedStorage
     from par_host.toolkit.scoped_storage import StoredLog as StoredLog
+    from par_host.toolkit.stores import checksums as checksums
     from par_host.toolkit.stores.file_leases import FileLeases as FileLeases
     from par_host.toolkit.stores.group_commit import GroupCommit as GroupCommit
     from par_host.toolkit.stores.migrating import without_migration as without_migration
@@ -62,6 +63,7 @@ else:
         "Vendor": "models.vendor",
         "Workspace": "workspace",
         "Workspaces": "workspace",
+        "checksums": "stores.checksums",
         "classify_http_error": "models.errors",
         "compatible_provider": "models.compatible",
         "declared_encoding": "encodings",
@@ -87,7 +89,7 @@ else:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = import_module(f"{__name__}.{_MODULES[name]}")
-        globals()[name] = value = module if name == _MODULES[name] else getattr(module, name)
+        globals()[name] = value = module if name == _MODULES[name].rpartition(".")[2] else getattr(module, name)
         return value
 
     def __dir__():

@@ -4,6 +4,7 @@ import codecs
 import re
 from contextlib import suppress
 
+from par_host.arguments import explained
 from par_host.errors import ParError
 
 _TOSS_UP = 0.9
@@ -23,12 +24,14 @@ _SUPERSETS = {
 }
 
 
+@explained
 def decode_text(data: bytes, encoding: str | None = None) -> str | None:
     """The text without its byte-order mark, or None for binary data. Bytes that `encoding` lacks become U+FFFD."""
     encoding = encoding or detect_encoding(data)
     return data.decode(encoding, "replace").removeprefix("\ufeff") if encoding else None
 
 
+@explained
 def detect_encoding(data: bytes, *, strict: bool = False) -> str | None:
     """The name of the likeliest codec, or None for binary data. With `strict`, a toss-up raises a `ParError`."""
     import chardet
@@ -50,6 +53,7 @@ def detect_encoding(data: bytes, *, strict: bool = False) -> str | None:
     return name
 
 
+@explained
 def declared_encoding(markup: bytes, content_type: str = "") -> str | None:
     """The codec that a Content-Type header names, or else the start of an HTML or XML text."""
     if markup.startswith(_MARKS):  # In the HTML standard, a byte-order mark overrules any declaration.

@@ -9,6 +9,7 @@ import turbohtml
 from turbohtml import Document, Element, Node, Text
 from turbohtml.cssom import StyleDeclaration, StyleSheet
 
+from par_host.arguments import explained
 from par_host.errors import ParError
 
 MAX_ELEMENTS = 1_000_000
@@ -36,6 +37,7 @@ _FORMULAS = {
 _LISTS = {"msqrt": ("√(", "", ")"), "mfenced": ("(", ", ", ")"), "mtable": ("[", "; ", "]"), "mtr": ("", ", ", "")}
 
 
+@explained
 def html_to_text(html: str, *, without: str = "", paragraphs: bool = False, header_every: int = 0) -> tuple[str, str]:
     """The title and the text, `without` what a CSS selector matches. `paragraphs` sets blocks a blank line apart.
 

@@ -213,7 +213,7 @@ async def test_an_interruption_before_any_write_is_made_good(acme, monkeypatch, 
 
         with monkeypatch.context() as patch, pytest.raises(InterruptedError):
             for name in ("upsert_many", "delete_many", "delete"):
-                patch.setattr(type(host.memory), name, limited(getattr(type(host.memory), name)))
+                patch.setattr(host.memory.__class__, name, limited(getattr(host.memory.__class__, name)))
             await ingest(host, "n")
         seen = sorted(each.text for each in await host.get("documents").search("old new", limit=3))
         assert seen in (rows("old", 3).splitlines(), rows("new", 3).splitlines())

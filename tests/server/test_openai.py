@@ -109,7 +109,9 @@ async def test_agents_are_the_models(rig):
 @both_ways
 @pytest.mark.parametrize("rig", [{"agents": ["deaf"]}], indirect=True)
 async def test_no_options_keep_the_history_from_an_agent(rig, stream):
-    rig.host.agents.register(Agent(name="deaf", model="mock/m", options={"server": False}))
+    rig.host.agents.register(Agent(name="deaf", model="mock/m"))
+    with pytest.raises(ParError, match="no hook that false could switch off"):
+        await rig.host.agents.invoke("deaf", "Hi", options={"server": False})
     rig.model.script("Who?")
     messages = [user("I am Ana."), assistant("Hello."), user("Who am I?")]
     answer = await rig.client.chat.completions.create(model="deaf", messages=messages, stream=stream)

@@ -158,7 +158,7 @@ async def test_a_newer_format_is_refused_and_left_alone(mount):
         for call in (storage.stat("s"), storage.acquire("s", 0)):
             with failing("unsupported_format"):
                 await call
-    assert sql(mount, "SELECT version, record FROM par.par_formats, par.events") == "99|a"
+    assert sql(mount, "SELECT version, right(record, 1) FROM par.par_formats, par.events") == "99|a"
 
 
 @real
@@ -234,7 +234,7 @@ async def test_a_connection_that_another_host_has_used_is_refused(mount):
 async def test_damage_is_located_and_harms_no_other_session(mount):
     async with opened(mount) as storage:
         leases = {name: await create(storage, name, *(name + n for n in "012")) for name in ("gap", "head", "ok", "up")}
-        sql(mount, "DELETE FROM par.events WHERE record = 'gap1'")
+        sql(mount, "DELETE FROM par.events WHERE record LIKE '%gap1'")
         sql(mount, "UPDATE par.sessions SET header = '{' WHERE id = 'head'")
         sql(mount, "UPDATE par.sessions SET seq = 2 WHERE id = 'up'")
         for call, words in [(contents(storage, "gap"), "record 1"), (storage.stat("head"), "header")]:

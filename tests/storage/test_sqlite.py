@@ -113,7 +113,7 @@ async def test_a_deletion_does_not_wait_for_a_backup_and_any_host_scrubs_after_i
             assert await listed(other) == ["kept"]
             if not deleter_stays:
                 await hosts.aclose()
-            assert backup.execute("SELECT record FROM events").fetchall() == [("private words",)]
+            assert backup.execute("SELECT substr(record, 19) FROM events").fetchall() == [("private words",)]
         while Path(f"{FILE}-scrub").exists():
             await asyncio.sleep(0.01)
         assert b"private" not in stored_bytes()

@@ -125,7 +125,7 @@ async def test_no_body_runs_without_its_record(start):
     runs = counter(host, max_concurrency=1)
     run = RunContext(await host.sessions.create())
     monkeypatch = pytest.MonkeyPatch()
-    monkeypatch.setattr(type(host.sessions), "flush", staticmethod(full))
+    monkeypatch.setattr(host.sessions.__class__, "flush", staticmethod(full))
     with pytest.raises(ParError, match="disk is full"):
         await host.tools.call("bump", run=run)
     assert not runs

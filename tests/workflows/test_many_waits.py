@@ -100,7 +100,7 @@ async def test_a_run_that_takes_a_deleted_ones_id_inherits_nothing(rig):
 
 async def test_an_approvals_service_need_not_say_what_is_idle(rig, monkeypatch):
     async with rig.host() as host:
-        monkeypatch.delattr(type(host.approvals), "idle")
+        monkeypatch.delattr(host.approvals.__class__, "idle")
         run = await host.workflows.run(flow({"map": [1, 2, 3], "each": [ASK, echo("{{item}}")]}), run_id="r")
         while run.approvals:
             run = await approve(host, run.approvals[-1])

@@ -17,7 +17,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 
 import par_host as par
 from par_host import ALL_SCOPES, AnyScope, Lease, ParError, RecordBatch, SessionHeader, StoredSession
-from par_host.toolkit import SignalHub
+from par_host.toolkit import SignalHub, checksums
 from par_redis_store.signals import PubSubTransport
 
 
@@ -48,11 +48,14 @@ class RedisStorage:
 
     async def stat(self, session_id: str) -> StoredSession | None:
         rows = await self._call("stat", session_id)
-        return StoredSession(SessionHeader.from_json(rows[0][1]), **json.loads(rows[0][2])) if rows else None
+        return (
+            StoredSession(checksums.checked_header(session_id, rows[0][1]), **json.loads(rows[0][2])) if rows else None
+        )
 
     async def read(self, session_id: str, start: int, stop: int) -> Sequence[str]:
         par.check_counts(start=start, stop=stop)
-        return await self._call("read", session_id, None, start, stop - 1) if start < stop else []
+        stored = await self._call("read", session_id, None, start, stop - 1) if start < stop else []
+        return checksums.checked_records(session_id, start, stored)
 
     async def list(
         self,
@@ -105,7 +108,8 @@ class RedisStorage:
         batch.check()
         state = {"seq": batch.start + len(batch.records), "revision": par.new_id("rev")}
         state |= {"updated_at": batch.updated_at, "status": batch.status, "wake_at": batch.wake_at}
-        values = (int(batch.create), batch.start, batch.header.to_json(), json.dumps(state), *batch.records)
+        header, records = checksums.sealed_header(batch.header), checksums.sealed_records(batch)
+        values = (int(batch.create), batch.start, header, json.dumps(state), *records)
         tail, standing = await self._call("append", batch.header.id, lease, *values)
         if conflict := batch.conflict(None if tail < 0 else tail):
             raise conflict

@@ -193,7 +193,7 @@ class Archive:
                 for position, record in enumerate(found, start):
                     log.offer(position, record)
             elif stop - start == 1:
-                log.lose(start, "the record is missing or cannot be read")
+                log.lose(start, "the record is missing, changed or unreadable")
             else:
                 await walk(start, middle := (start + stop) // 2)
                 await walk(middle, stop)

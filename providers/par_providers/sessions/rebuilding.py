@@ -19,6 +19,7 @@ from par_host import (
     SurfaceIntent,
     check_name,
 )
+from par_host.toolkit import checksums
 from par_providers.sessions import records
 from par_providers.sessions.files import named_by
 from par_providers.sessions.payloads import repair_of
@@ -42,12 +43,18 @@ class Rebuild:
             self.records.append(record)
 
 
+class Findings(list[Damage]):
+    def __init__(self) -> None:
+        self.unchecked: list[int] = []
+        """The seqs of the events that were stored with no checksum."""
+
+
 class Salvage(Rebuild):
     """Takes records as they come, notes each that is damaged, and keeps the rest a valid log."""
 
     def __init__(self, *, keep: bool) -> None:
         super().__init__(keep=keep)
-        self.damage: list[Damage] = []
+        self.damage = Findings()
         self._expected = 0
         self._moved: dict[int, int] = {}
         self.files: dict[str, int] = {}
@@ -58,6 +65,8 @@ class Salvage(Rebuild):
         self._expected += 1
 
     def offer(self, position: int, record: str) -> None:
+        if isinstance(record, checksums.Unchecked):
+            self.damage.unchecked.append(position)
         try:
             event, checkpoint = records.decode(record, None)
         except Invalid as error:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from par_host import ALL_SCOPES, Damage, Invocation, ParError
+from par_host import ALL_SCOPES, Damage, Invocation, ParError, printable
 from par_plugins.commands.sessions.output import Failures, named, say
 from par_plugins.commands.shell.maintenance import confirm, whole_host
 from par_plugins.commands.shell.terminal import brief, count, note
@@ -46,7 +46,10 @@ async def verify(invocation: Invocation) -> int:
         for id, scope in ids:
             finding = _Finding(id, scope=None if scope is ALL_SCOPES else scope)
             try:
-                finding.damage = await host.sessions.verify(id, scope=scope)
+                finding.damage = [*(found := await host.sessions.verify(id, scope=scope))]
+                if old := getattr(found, "unchecked", None):
+                    span = f"{count(len(old), 'event')} from seq {old[0]} to {old[-1]}"
+                    note(printable(f"{finding}: no checksum on {span}, so a change that leaves one valid is not seen."))
                 if finding.damage and args.salvage:
                     finding.salvaged_as = (await host.sessions.salvage(id, scope=scope)).id
             except ParError as error:

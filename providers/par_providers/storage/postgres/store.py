@@ -22,7 +22,7 @@ from par_host import (
     check_counts,
     session_corrupt,
 )
-from par_host.toolkit import GroupCommit, PostgresDatabase, SignalHub
+from par_host.toolkit import GroupCommit, PostgresDatabase, SignalHub, checksums
 from par_providers.storage.postgres.leases import Leases, Ticket
 from par_providers.storage.postgres.schema import PARENT
 
@@ -87,7 +87,7 @@ class PostgresStorage:
         if rows and len(records) < min(stop, rows[0][0]) - start:
             gap = next((seq for seq, row in enumerate(rows, start) if row[1] != seq), start + len(records))
             raise session_corrupt(session_id, f"record {gap} is missing")
-        return records
+        return checksums.checked_records(session_id, start, records)
 
     async def list(
         self,
@@ -135,9 +135,9 @@ class PostgresStorage:
         header = batch.header
         ticket = self._leases.check(lease, header.id)
         batch.check()
-        revision, text = os.urandom(12).hex(), "\n".join([*batch.records, ""])
+        revision, text = os.urandom(12).hex(), "\n".join([*checksums.sealed_records(batch), ""])
         fields = (batch.start, len(batch.records), text, revision, batch.updated_at, batch.status, batch.wake_at)
-        birth = (header.scope, header.kind, header.to_json()) if batch.create else (None, None, None)
+        birth = (header.scope, header.kind, checksums.sealed_header(header)) if batch.create else (None, None, None)
         size = len(text if text.isascii() else text.encode())
         try:
             tail, standing = await self._submit(self._appends, _Write(ticket, fields + birth, size))
@@ -214,6 +214,6 @@ def _notify_transport(config: PostgresDatabase.Config, deliver: Any) -> Any:
 
 def _header(session_id: str, stored: str) -> SessionHeader | None:
     with suppress(ParError):
-        if (header := SessionHeader.from_json(stored)).id == session_id:
+        if (header := checksums.checked_header(session_id, stored)).id == session_id:
             return header
     return None

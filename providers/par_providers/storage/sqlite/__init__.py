@@ -27,7 +27,7 @@ from par_host import (
     plugin,
     session_corrupt,
 )
-from par_host.toolkit import FileLeases, GroupCommit, SignalHub, SqliteDatabase
+from par_host.toolkit import FileLeases, GroupCommit, SignalHub, SqliteDatabase, checksums
 from par_providers.storage.sqlite.schema import LIVE, SCHEMA, digest, parent_digest
 
 
@@ -103,7 +103,7 @@ class SqliteStorage:
             stop = max(start, min(stop, tail))
             records: list[str] = [] if lines is None else lines.decode().split("\n")
             if len(records) == stop - start:
-                return records
+                return checksums.checked_records(session_id, start, records)
         except UnicodeDecodeError:
             pass
         except ParError as error:
@@ -173,9 +173,13 @@ class SqliteStorage:
         if not batch.records and not batch.create:
             return await self._check_tail(batch)
         revision = os.urandom(12).hex()
-        row: list[Any] = [header.id, batch.start, [*batch.records], digest(header.id)]
+        row: list[Any] = [header.id, batch.start, checksums.sealed_records(batch), digest(header.id)]
         row += [revision, batch.updated_at, batch.status, batch.wake_at]
-        row += [header.scope, digest(header.scope), header.kind, header.to_json()] if batch.create else [None] * 4
+        row += (
+            [header.scope, digest(header.scope), header.kind, checksums.sealed_header(header)]
+            if batch.create
+            else [None] * 4
+        )
         row.append(parent_digest(header.scope, header.parent) if batch.create else None)
         try:
             await self._appends.submit(row)
@@ -271,7 +275,7 @@ def _listed(id: str, scope: str, kind: str, header: bytes, *state: Any) -> Store
 
 def _header(session_id: str, stored: bytes) -> SessionHeader | None:
     with suppress(ParError, UnicodeDecodeError):
-        if (header := SessionHeader.from_json(stored.decode())).id == session_id:
+        if (header := checksums.checked_header(session_id, stored.decode())).id == session_id:
             return header
     return None
 
