@@ -2,20 +2,23 @@
 
 import sys
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
-    from par_host import Host
+    from par_host import Host, ModelProvider
     from par_host.testing import ScriptedModel
     from par_host.testing.referee import Referee
+    from par_host.testing.sandbox import Sandbox
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("par_compose", "the composition files of the par_host fixture (default: compose.toml)", type="paths")
     parser.addini("par_block_paid_models", "fail any test whose model call would leave this machine", type="bool")
+    parser.addoption("--par-crash", metavar="POINT", help="have the par_crashes fixture kill only at this point")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,16 +54,22 @@ def par_host_factory(
     par_overrides: dict[str, Any],
 ) -> Callable[..., "Host"]:
     """`(overrides=None, instances=None)` gives a host like `par_host`, not started. A test's hosts share their data."""
-    from par_host.testing.sandbox import Sandbox
+    return _sandbox(request, tmp_path_factory, par_overrides, par_model).host
 
-    files = request.config.getini("par_compose") or [request.config.rootpath / "compose.toml"]
-    sandbox = Sandbox(files, tmp_path_factory.mktemp("par"), par_model)
-    sandbox.change(par_overrides)
-    for marker in reversed(list(request.node.iter_markers("par_host"))):  # the nearest is laid last
-        if unknown := marker.kwargs.keys() - {"overrides", "instances"}:
-            pytest.fail(f"The par_host marker takes overrides= and instances=, not {min(unknown)}=.", pytrace=False)
-        sandbox.change(*marker.args, **marker.kwargs)
-    return sandbox.host
+
+@pytest.fixture
+def par_crashes(
+    request: pytest.FixtureRequest,
+    tmp_path_factory: pytest.TempPathFactory,
+    par_model: "ScriptedModel",
+    par_overrides: dict[str, Any],
+) -> Callable[..., list[str]]:
+    """`(scenario, check, setup=, reset=, recover=, timeout=)` kills at each point in turn, recovers, and checks."""
+    from par_host.testing.crashes import Crashes
+
+    sandbox = partial(_sandbox, request, tmp_path_factory, par_overrides)
+    test = str(request.config.cwd_relative_nodeid(request.node.nodeid))
+    return Crashes(sandbox, par_model, test, request.config.getoption("par_crash"))
 
 
 @pytest.fixture
@@ -109,6 +118,21 @@ def par_replay(request: pytest.FixtureRequest, par_overrides: dict[str, Any]) ->
             pytest.fail("\n\n".join([str(found.difference), *found.notes]), pytrace=False)
 
     return replay
+
+
+def _sandbox(
+    request: pytest.FixtureRequest, folders: pytest.TempPathFactory, overrides: dict[str, Any], model: "ModelProvider"
+) -> "Sandbox":
+    from par_host.testing.sandbox import Sandbox
+
+    files = request.config.getini("par_compose") or [request.config.rootpath / "compose.toml"]
+    sandbox = Sandbox(files, folders.mktemp("par"), model)
+    sandbox.change(overrides)
+    for marker in reversed(list(request.node.iter_markers("par_host"))):  # the nearest is laid last
+        if unknown := marker.kwargs.keys() - {"overrides", "instances"}:
+            pytest.fail(f"The par_host marker takes overrides= and instances=, not {min(unknown)}=.", pytrace=False)
+        sandbox.change(*marker.args, **marker.kwargs)
+    return sandbox
 
 
 def _runner() -> Callable[..., AsyncIterator["Host"]]:

@@ -264,7 +264,11 @@ def _entry_points():
 
 def _pytest_plugin():
     options, markers = [], []
-    par_host_pytest.pytest_addoption(SimpleNamespace(addini=lambda name, *_, **__: options.append(name)))
+
+    def add(name: str, *_: object, **__: object) -> None:
+        options.append(name)
+
+    par_host_pytest.pytest_addoption(SimpleNamespace(addini=add, addoption=add))
     par_host_pytest.pytest_configure(
         SimpleNamespace(
             addinivalue_line=lambda _, text: markers.append(re.match(r"\w+", text)[0]),

@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 import httpx
 import pytest
 from par_desk.client import Chat, Refused
+from par_desk.payments import Payments
 
 from par_host import Message, ModelResponse, ServerService, Usage
 
@@ -77,3 +78,19 @@ async def test_a_shop_that_has_spent_its_cap_is_refused_and_the_other_is_not(cha
     with pytest.raises(Refused, match="budget_exceeded"):
         await chats["mia"].say("More")
     assert (await chats["ben"].say("Hi"))["text"] == "Hello."
+
+
+def test_a_refund_is_paid_once_wherever_the_server_dies(par_crashes, par_model):
+    async def scenario(host):
+        result = await host.agents.invoke("support", "Refund this.", session_id="c1", request_id="k1", scope="acme")
+        for approval in result.approvals:
+            await host.approvals.decide(approval.id, approve=True, by="mia", roles=["manager"], scope="acme")
+            result = await host.agents.resume("c1", scope="acme")
+        assert result.text == "It is paid."
+
+    async def check(host):
+        [ledger] = [mount.config.ledger for mount in host.mounts if mount.name == "desk"]
+        assert await Payments(ledger, "acme").refunds() == [{"order": "7", "cents": 500}]
+
+    par_model.script(par_model.call("refund", order="7", cents=500), "It is paid.")
+    par_crashes(scenario, check)
