@@ -90,13 +90,6 @@ async def test_a_full_queue_loses_its_oldest_and_says_so_once(caplog):
     assert caplog.text.count("loses its oldest") == 1
 
 
-@pytest.mark.parametrize("arguments", [("model/failed", print), (dict, print), (Tick, None)])
-async def test_a_wrong_subscription_is_refused(arguments):
-    async with bus() as host:
-        with pytest.raises(ParError, match="subclass of Event"):
-            host.events.subscribe(*arguments)
-
-
 @pytest.mark.parametrize(
     ("config", "waits"),
     [

@@ -1,13 +1,26 @@
 """The contract of the `conversations` service, which gives a chat screen its list and its messages."""
 
 import asyncio
+import json
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
 import pytest
 
-from par_host import ALL_SCOPES, Host, Image, Message, ModelRequest, ModelResponse, ModelRetry, Replace, RunContext
+from par_host import (
+    ALL_SCOPES,
+    File,
+    Host,
+    Image,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    ModelRetry,
+    Replace,
+    RunContext,
+    ToolCall,
+)
 from par_host.testing.agents.rig import promises, refused, same
 from par_host.testing.contract import Contract, service_of
 from par_host.testing.scripted import ScriptedModel
@@ -17,6 +30,7 @@ LISTED = "The promise of the list (a scope's own conversations, the most recentl
 SHOWN = "The promise of the view (messages are as a user saw them)"
 REWOUND = "The promise of rewinding (what left the conversation is only in the log)"
 UNCHANGED = "The promise of refusal (bad input changes nothing)"
+WAV = "UklGRiQAAABXQVZFZm10IA=="
 CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
 
 
@@ -147,10 +161,19 @@ class ConversationsContract(Contract):
         same((info.title, info.metadata), ("One", {"n": 1, "deep": 2}), "the labels after an update")
         same(await _ids(await rig.host(), metadata={"pinned": True}), [], "those that have a key that was removed")
         bad: Any
-        for bad in {"x": float("nan")}, {"x": "x" * 20_000}, {"x": object()}, ["x"]:
+        wide, deep = dict.fromkeys(map(str, range(62)), 0), json.loads('[{"a":' * 9 + "[]" + "}]" * 9)
+        same(len((await chats.update("one", metadata=wide | {"deep": deep})).metadata), 64, "the most keys")
+        for bad in {"n": float("nan")}, {"n": "é" * 8200}, {"n": object()}, ["n"], {"x": 0}, {"n": [deep]}:
             with refused("invalid_metadata", "metadata that is no small JSON object"):
                 await chats.update("one", title="Lost", metadata=bad)
+        for bad in "x" * 201, 7:
+            with refused("invalid_input", "a title that is no short text"):
+                await chats.update("one", title=bad)
         same((await chats.get("one")).title, "One", "the title after refused updates")
+        info = await chats.update("two", scope=ALL_SCOPES, title="x" * 200)
+        same((info.title, await chats.update("two")), ("x" * 200, info), "the longest title, and an empty update")
+        same((await chats.update("one", scope="other", title="Own")).scope, "other", "whose was updated")
+        same((await chats.create(scope=ALL_SCOPES)).scope, "default", "the scope of one that was made in all")
 
     @promises(LISTED)
     async def test_any_host_can_label_a_conversation_during_its_turn(self, rig: ConversationsRig) -> None:
@@ -188,6 +211,19 @@ class ConversationsContract(Contract):
             first = await host.conversations.messages("s", limit=2, backward=backward)
             second = await host.conversations.messages("s", limit=2, backward=backward, cursor=first.cursor)
             same([first.items, second.items, second.cursor], [*wanted, None], "the pages")
+        same([(await host.conversations.messages("s", limit=n)).items for n in (1, 1000)], [items[:1], items], "pages")
+        bad: Any
+        for bad in {"limit": 0}, {"limit": 1001}, {"limit": "2"}, {"cursor": "?"}, {"cursor": 2}:
+            with refused("invalid_cursor" if "cursor" in bad else "invalid_input", f"a page with {bad}"):
+                await host.conversations.messages("s", **bad)
+        await host.sessions.delete("s")
+        await rig.say(host, *"abcdef")
+        same("".join(await _texts(host)), "aAbBcCdDeEfF", "the messages of a conversation that was made again")
+        await host.sessions.close(await host.sessions.create("job", kind="report"))
+        for call in host.conversations.get, host.conversations.messages, host.conversations.update:
+            for id, code in ("job", "not_a_conversation"), ("none", "session_not_found"):
+                with refused(code, f"the id {id}"):
+                    await call(id)
 
     @promises(SHOWN)
     async def test_an_answer_is_whole_and_accepted(self, rig: ConversationsRig) -> None:
@@ -238,10 +274,11 @@ class ConversationsContract(Contract):
         await host.conversations.rewind("s", await _id_of(host, "three"))
         rig.model.script("Second.", "Third try.")
         chats = (await rig.host()).conversations
-        for _ in range(2):
-            same((await chats.regenerate("s", request_id="again")).text, "Second.", "the answer under one request id")
-        async with chats.stream_regenerate("s") as run:
+        same((await (await chats.start_regenerate("s", request_id="again")).result()).text, "Second.", "the answer")
+        same((await chats.regenerate("s", request_id="again")).text, "Second.", "the answer under one request id")
+        async with chats.stream_regenerate("s", request_id="third") as run:
             same("".join([e.text async for e in run if e.type == "text_delta"]), "Third try.", "the streamed answer")
+        same((await chats.regenerate("s", request_id="third")).text, "Third try.", "a repeat of the streamed request")
         for name in "model", "messages", "instructions", "tools", "settings":
             same(getattr(rig.model.requests[-1], name), getattr(first, name), f"the request's {name}")
         same(await _texts(host), ["one", "ONE", "two", "Third try."], "the messages")
@@ -302,6 +339,46 @@ class ConversationsContract(Contract):
             (rig.sent, await _texts(host)), (["Be brief.", "See."], ["See.", "A dog."]), "the request and the messages"
         )
 
+    @promises(SHOWN)
+    async def test_an_import_takes_every_form_and_passes_the_hooks(self, rig: ConversationsRig) -> None:
+        host, url, text = await rig.host(), "https://example.com/a.png", "data:text/plain;base64,aGk="
+        bare, named = File.from_base64(text), File.from_base64(text, name="a.txt")
+        forms: list[tuple[Any, Image | File]] = [
+            *((form, Image(url)) for form in (Image(url), {"image_url": url}, {"image": url}, {"url": url})),
+            *((form, named) for form in (named, {"file": {"file_data": text, "filename": "a.txt"}})),
+            *((form, bare) for form in ({"file_data": text}, {"url": text}, {"data": text})),
+            ({"data": "aGk=", "media_type": "text/csv", "name": "b"}, File.from_bytes(b"hi", "text/csv", "b")),
+            ({"input_audio": {"data": WAV, "format": "wav"}}, File.from_base64(WAV, "audio/wav")),
+        ]
+
+        @host.hooks.add
+        async def prepare_turn(turn: Any) -> None:
+            turn.context[:] = [(tag, text.replace("secret", turn.run.scope)) for tag, text in turn.context]
+            turn.input = [named if part.name == "secret" else part for part in turn.input]
+
+        texts = [{"type": kind, "text": "secret"} for kind in ("text", "input_text", "output_text")]
+        calls = [{"id": "1", "name": "look", "arguments": {"é": "secret"}}, {"id": "2", "name": "look"}, CALL]
+        history: list[Any] = [
+            *({"role": "developer", "content": "A note."}, Message("user", ("A note.",), "skills")),
+            {"role": "user", "content": [*(form for form, _ in forms), "secret"]},
+            {"role": "assistant", "content": [*texts, {"refusal": "!"}], "tool_calls": calls},
+            {"role": "tool", "call_id": "1", "content": ["secret", File.from_base64(text, name="secret")]},
+            *({"role": "tool", "call_id": "2", "is_error": True}, Message("tool", ("3",), call_id="c1", is_error=True)),
+            Message("assistant", ("On.",), tool_calls=(ToolCall("look", "[4]", "4"),)),
+            *(Message("tool", ("4",), call_id="4"), {"role": "assistant", "refusal": "No."}),
+        ]
+        await host.conversations.create("s", scope="ana", messages=history)
+        asked, *answers = (await host.conversations.messages("s", scope="ana")).items
+        same((asked.text, asked.files), ("ana", tuple(file for _, file in forms)), "the user's message")
+        same([answer.text for answer in answers], ["anaanaana!", "On.", "No."], "the answers")
+        found = [(c.name, json.loads(c.arguments), c.result, c.is_error) for each in answers for c in each.tool_calls]
+        wanted = [({"é": "ana"}, "ana", False), ({}, "", True), ({"at": 1}, "3", True), ([4], "4", False)]
+        same(found, [("look", *call) for call in wanted], "the calls")
+        for file in asked.files[4], *answers[0].tool_calls[0].files:
+            assert file == named and isinstance(file, File) and await file.read() == b"hi", f"the bytes of {file}"
+        await host.conversations.rewind("s", answers[1].id, scope="ana")
+        same(len((await host.conversations.messages("s", scope="ana")).items), 2, "the messages after a rewind")
+
     @promises(UNCHANGED)
     async def test_a_bad_import_stores_nothing(self, rig: ConversationsRig) -> None:
         host = await rig.host()
@@ -317,15 +394,23 @@ class ConversationsContract(Contract):
             [said, {"role": "robot", "content": "Hi"}],
             [{"role": "user", "content": " "}],
             [{"role": "user", "content": [{"image": "file:///a.png"}]}],
-            ["Hi"],
-            "Hi",
+            *(["Hi"], "Hi", "", [{**said, "content": [7]}], [{**said, "tool_calls": [CALL]}]),
+            *([{**said, "function_call": CALL}], [{"role": "assistant", "content": [{"url": "https://example.com"}]}]),
+            *([{**asks, "tool_calls": calls}, result] for calls in (7, [7], [{"id": "c1"}], [{**CALL, "function": 7}])),
+            *([{**asks, "tool_calls": [{**CALL, "id": id}]}, {**result, "tool_call_id": id}] for id in ("", 7)),
+            *([{**asks, "tool_calls": [{"id": "c1", "name": "n", "arguments": a}]}, result] for a in ({1}, [1e999])),
         ):
             with refused("invalid_history", f"the history {bad}"):
                 await host.conversations.create("s", messages=bad)
-        same([id async for id in host.sessions.ids()], [], "the sessions")
+        with refused("event_too_large", "a message that the log cannot hold"):
+            await host.conversations.create("s", scope="ana", messages=[said, {**said, "content": "x" * 2**25}])
+        same([id async for id in host.sessions.ids(scope=ALL_SCOPES)], [], "the sessions")
         await host.conversations.create("s")
         with refused("session_exists", "an import under an id that is taken"):
             await host.conversations.create("s", messages=[said])
+        racers = [host.conversations.create("t", messages=[said]) for _ in range(2)]
+        outcomes = await asyncio.gather(*racers, return_exceptions=True)
+        same(sorted(getattr(each, "code", "") for each in outcomes), ["", "session_exists"], "two imports at once")
         with refused("nothing_to_regenerate", "a regeneration with no message"):
             await host.conversations.regenerate("s")
         same(await _texts(host), [], "the messages")

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
-from par_host import Context, Event, ModelFailed, plugin
+from par_host import Context, Event, ModelFailed, now_ms, plugin
 from par_host.testing.agents.rig import OWNED, Rig, ServiceContract, promises, refused, same, until
 
 DELIVERED = "The promise of delivery (a subscriber gets its kind and the subclasses, once and in order)"
@@ -27,8 +29,12 @@ class Tock(Tick):
     pass
 
 
+async def _numbers(ticks: AsyncIterator[Tick]) -> list[int]:
+    return [tick.n async for tick in ticks]
+
+
 class EventsContract(ServiceContract):
-    """Subclass it and supply `mount`, the `[services.events]` table, with a short backoff if it has one."""
+    """Subclass it and supply `mount`, the `[services.events]` table, with a short backoff and wait at shutdown."""
 
     service = "events"
 
@@ -110,13 +116,16 @@ class EventsContract(ServiceContract):
     async def test_a_thread_may_publish_and_no_callers_context_reaches_the_handler(self, rig: Rig) -> None:
         variable, got = ContextVar("variable", default="own"), list[object]()
         variable.set("application's")
+        (kernels := ContextVar("par_host.example", default="unset")).set("kept")
         async with rig.host() as host:
             variable.set("subscriber's")
-            host.events.subscribe(Tick, lambda event: got.append((variable.get(), asyncio.get_running_loop())))
+            host.events.subscribe(
+                Tick, lambda event: got.append((variable.get(), kernels.get(), asyncio.get_running_loop()))
+            )
             variable.set("publisher's")
             await asyncio.to_thread(host.events.publish, Tick())
             await until(lambda: got)
-        same(got, [("own", asyncio.get_running_loop())], "the handler's context and loop")
+        same(got, [("own", "kept", asyncio.get_running_loop())], "the handler's context and loop")
 
     @promises(FILTERED)
     async def test_a_filter_keeps_equal_fields_and_refuses_a_misspelt_one(self, rig: Rig) -> None:
@@ -132,6 +141,10 @@ class EventsContract(ServiceContract):
             with refused("unknown_field", "a misspelt field"):
                 async with host.events.listen(Tick, scop="ana"):
                     pass
+            wrong: Any
+            for wrong in ("model/failed", print), (dict, print), (Tick, None):
+                with refused("invalid_input", f"subscribing with {wrong}"):
+                    host.events.subscribe(*wrong)
 
     @promises(ITERATED)
     async def test_an_iterator_lasts_for_its_block_and_ends_with_the_host(self, rig: Rig) -> None:
@@ -143,7 +156,10 @@ class EventsContract(ServiceContract):
                 ticks = await outliving.enter_async_context(host.events.listen(Tick, scope="ana"))
                 for n, scope in enumerate(["ana", "bo", "ana"]):
                     host.events.publish(Tick(n=n, scope=scope))
-            same([tick.n async for tick in ticks], [0, 2], "what the iterator gave")
+                reading = asyncio.create_task(_numbers(await outliving.enter_async_context(host.events.listen(Tick))))
+                await asyncio.sleep(0)
+                host.events.publish(Tick(n=3))
+            same([await _numbers(ticks), await reading], [[0, 2], [3]], "what the iterator gave")
 
     @promises(REDELIVERED)
     async def test_a_failed_delivery_is_repeated(self, rig: Rig) -> None:
@@ -164,27 +180,62 @@ class EventsContract(ServiceContract):
 
     @promises(KEPT)
     async def test_a_dead_letter_is_replayed_to_its_subscriber_alone(self, rig: Rig) -> None:
-        mended, other, broken = list[Tick](), list[Tick](), True
+        missed, mended, other, broken, began = list[Tick](), list[Tick](), list[Tick](), True, now_ms()
 
         def handler(event: Tick) -> None:
+            (missed if broken else mended).append(event)
             if broken:
                 raise OSError("down")
-            mended.append(event)
 
         async with rig.host() as host:
-            host.events.subscribe(Tick, handler)
+            undo = host.events.subscribe(Tick, handler)
             host.events.subscribe(Tick, other.append)
             before = host.events.published
             host.events.publish(tick := Tick())
             await until(host.events.dead_letters)
             [letter], broken = host.events.dead_letters(), False
-            same((letter.event, letter.reason), (tick, "failed"), "the dead letter")
+            same((letter.event, letter.reason, letter.attempts), (tick, "failed", len(missed)), "the dead letter")
+            assert "down" in str(letter.error) and letter.subscriber and began <= letter.time <= now_ms(), letter
             same((host.events.published - before, host.events.dropped.get("failed")), (1, 1), "the counts")
             host.events.replay(letter.id)
             await until(lambda: mended)
             with refused("unknown_dead_letter", "a second replay"):
                 host.events.replay(letter.id)
-        same((mended, other), ([tick], [tick]), "what the two subscribers took")
+            same((mended, other), ([tick], [tick]), "what the two subscribers took")
+            broken = True
+            host.events.publish(Tock())
+            await until(host.events.dead_letters)
+            undo()
+            for _ in range(2):
+                with refused("subscriber_gone", "a replay to one who has left"):
+                    host.events.replay(host.events.dead_letters()[0].id)
+
+    @promises(KEPT)
+    async def test_what_a_full_queue_cannot_hold_is_a_dead_letter(self, rig: Rig) -> None:
+        async with rig.host() as host, host.events.listen(Tick) as ticks:
+            events, count = host.events, 0
+            while count < 30_000 and events.dropped.get("overflow", 0) < 1100:  # A longer queue is not filled.
+                events.publish(Tick(n=(count := count + 1)))
+            held = {(await anext(ticks)).n for _ in range(count - events.dropped.get("overflow", 0))}
+            lost = [(n, "overflow", 0, None) for n in range(1, count + 1) if n not in held]
+            found = [
+                (letter.event.model_dump()["n"], letter.reason, letter.attempts, letter.error)
+                for letter in events.dead_letters()
+            ]
+        same(found, lost[-len(found) :], "the dead letters")
+
+    @promises(KEPT)
+    async def test_what_a_subscriber_has_not_taken_at_shutdown_is_a_dead_letter(self, rig: Rig) -> None:
+        async def stuck(freed: asyncio.Event, event: Tick) -> None:
+            await freed.wait()
+
+        async with rig.host() as host:
+            (events := host.events).subscribe(Tick, partial(stuck, asyncio.Event()))
+            for tick in (sent := [Tick(n=1), Tick(n=2)]):
+                events.publish(tick)
+        same(
+            [(letter.event, letter.reason) for letter in events.dead_letters()], [(e, "shutdown") for e in sent], "them"
+        )
 
     @promises(KEPT)
     async def test_erasing_a_scope_takes_its_dead_letters_even_those_to_come(self, rig: Rig) -> None:

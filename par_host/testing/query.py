@@ -11,19 +11,23 @@ from par_host import (
     ALL_SCOPES,
     LOG_VERSION,
     Host,
+    ListConversations,
     ListSessions,
     ReadEvents,
     RecordBatch,
     Replace,
     SearchSessions,
     SessionHeader,
+    SessionInfo,
     SessionStats,
     SumSessions,
     TraceLineage,
     Usage,
 )
 from par_host.testing.contract import Contract, service_of
+from par_host.testing.sessions.logs import Draft, add, answer, asks, end, handoff, result, rewind, start, user
 from par_host.testing.sessions.rig import SCOPED, WatchedStorage, refused
+from par_host.testing.storage.harness import files_holding
 
 LISTS = "The promise of listings (newest first, by every filter, in pages that changes do not upset)"
 FINDS = "The promise of search (a text is found by its words, and no character is an operator)"
@@ -47,6 +51,42 @@ SEARCHES = {
 }
 
 
+def _title(text: str) -> Draft:
+    return "session/title", {"title": text}, None
+
+
+def _note(source: str, text: str = "note") -> Draft:
+    return "user/message", {"content": text, "source": source}, "append"
+
+
+def _ends(status: str, **data: Any) -> Draft:
+    return "turn/end", {"status": status, **data}, None
+
+
+_ASKED, _CHECKED = (start(), user("ask"), answer("pear")), (start(needs=["output_validator"]), user("ask"))
+LOGS: list[tuple[list[Draft], str, dict[str, int]]] = [
+    # A log, its title, and the seq at which each of "ask", "pear", "plum" and "note" is found, if it is.
+    ([user("ask"), answer("pear"), user("plum"), rewind(1)], "ask", {"ask": 0}),
+    ([user("ask"), answer("pear"), rewind(1), answer("plum"), rewind(0), user("pear")], "pear", {"pear": 5}),
+    ([user("ask"), _title("plum"), answer("pear"), rewind(0), user("pear")], "plum", {"plum": 1, "pear": 4}),
+    ([_title("plum"), user("ask"), answer("pear"), rewind(2), _title("")], "ask", {"plum": 0, "ask": 1}),
+    ([*_ASKED, _note("agents"), answer("plum"), end()], "ask", {"ask": 1, "plum": 4}),
+    ([*_ASKED, _note("continuation", "on"), answer("plum"), end()], "ask", {"ask": 1, "pear": 2, "plum": 4}),
+    ([*_ASKED, _note("continuation", "on"), answer("plum"), _note("agents")], "ask", {"ask": 1}),
+    ([*_ASKED, user("plum"), _note("agents")], "ask", {"ask": 1, "pear": 2, "plum": 3, "note": 4}),
+    ([*_ASKED, _note("memory"), end("failed")], "ask", {"ask": 1, "pear": 2, "note": 3}),
+    ([*_ASKED, _ends("completed", text="plum")], "ask", {"ask": 1, "plum": 3}),
+    ([*_ASKED, _ends("failed", error={"code": "invalid_output"})], "ask", {"ask": 1}),
+    ([*_ASKED, handoff(needs=["output_validator"]), answer("plum"), end("failed")], "ask", {"ask": 1, "pear": 2}),
+    ([*_CHECKED, answer("pear"), _note("continuation", "on"), end("failed")], "ask", {"ask": 1, "pear": 2}),
+    ([*_CHECKED, asks("a"), result("a", text="plum"), answer("pear"), end("failed")], "ask", {"ask": 1, "plum": 3}),
+    ([*_ASKED, end("failed"), rewind(3), _note("agents")], "ask", {"ask": 1, "pear": 2, "note": 5}),
+    ([user("words " * 20)], "words " * 9 + "words…", {}),
+    ([user("a " + "b" * 60), user("c")], "a " + "b" * 58 + "…", {}),
+    ([user("a" * 60)], "a" * 60, {}),
+]
+
+
 class Bench:
     """A host to query, and another that writes to the same store behind its back."""
 
@@ -64,6 +104,12 @@ class Bench:
         async with self.other.exclusive(id, scope=ALL_SCOPES) as session:
             for text in texts:
                 session.append("user/message", {"content": text}, "append")
+
+    async def pages(self, request: Any) -> list[Any]:
+        pages = [await self.query(request)]
+        while pages[-1].cursor:
+            pages.append(await self.query(replace(request, cursor=pages[-1].cursor)))
+        return pages
 
     async def ids(self, text: str | None = None, **fields: Any) -> list[str]:
         request: Any = ListSessions(**fields) if text is None else SearchSessions(text, **fields)
@@ -144,16 +190,24 @@ class SessionQueryContract(Contract):
                 for query in misses:
                     assert not await b.ids(query, ids=[id]), f"{FINDS}: {query!a} must not find {text!a}"
 
+    async def test_a_common_word_is_found_as_a_rare_one_is(self, bench: Any) -> None:
+        async with bench as b:
+            for time, id in enumerate("abcdefghijk"):
+                await b.put(id, time, "other", *["word"] * (800 if id < "c" else 0))
+            for fields, ids in ({}, "ba"), ({"limit": 1}, "b"), ({"created_to": 0}, "a"), ({"scope": "ana"}, ""):
+                hits = (await b.query(SearchSessions("word", **fields))).items
+                assert [(hit.id, hit.seq) for hit in hits] == [(id, 1) for id in ids], f"{FINDS}: {fields}"
+
     async def test_what_is_searched_and_counted(self, bench: Any) -> None:
         async with bench as b:
             async with b.other.exclusive("s", create=True) as session:
                 call = {"id": "1", "name": "look", "arguments": "{}"}
-                answer = {"content": "banana", "tool_calls": [call], "usage": {"input_tokens": 7}, "ms": 30}
+                reply = {"content": "banana", "tool_calls": [call], "usage": {"input_tokens": 7}, "ms": 30}
                 session.append("turn/start", {"agent": "clerk"}, status="running")
                 session.append("request/header", {"model": "m", "instructions": "hidden", "tools": [], "settings": {}})
                 session.append("user/message", {"content": "note", "source": "memory"}, "append")
                 session.append("user/message", {"content": [{"image": "hidden"}, " An\napple "]}, "append")
-                session.append("assistant/message", answer, "append")
+                session.append("assistant/message", reply, "append")
                 long = "filler " * 5000 + "cherry apples" + " filler" * 500
                 session.append("tool/result", {"call_id": "1", "content": long, "ms": 4}, "append")
                 session.append("assistant/message", {"content": "summary", "ms": 1}, Replace(2, 5))
@@ -171,6 +225,77 @@ class SessionQueryContract(Contract):
             await b.other.close(await b.other.fork("s"))
             totals = await b.query(SumSessions())
             assert (totals.sessions, totals.stats) == (2, stats), f"{TELLS}: a fork counts only its own events"
+
+    @pytest.mark.parametrize("live", [False, True])
+    async def test_what_left_a_conversation_is_not_found(self, bench: Any, live: bool) -> None:
+        async with bench as b:
+            for number, (drafts, title, seqs) in enumerate(LOGS):
+                id, sessions = f"s{number}", b.host.sessions if live else b.other
+                session = add(await sessions.create(id), *drafts[:2])
+                await sessions.flush(session)
+                await b.ids()  # An index has the beginning, and must take back what the rest undoes.
+                add(session, *drafts[2:])
+                if not live:
+                    await sessions.close(session)
+                pages = {
+                    word: await b.query(SearchSessions(word, ids=[id])) for word in ("ask", "pear", "plum", "note")
+                }
+                found = {word: hit.seq for word, page in pages.items() for hit in page.items}
+                assert found == seqs, f"{FINDS}: {found} in {drafts}"
+                assert (await b.query(ListSessions(ids=[id]))).items[0].title == title, f"{TELLS}: {drafts}"
+
+    async def test_conversations_follow_activity_and_metadata(self, bench: Any) -> None:
+        async with bench as b:
+            for time, id in enumerate(["a", "b", "c", "d", "plugin:own"], 1):
+                await b.put(id, time)
+            await b.put("child", 6, parent="a")
+            await b.put("fork", 7, parent="a", inherited=0)
+            await b.put("job", 8, kind="task")
+            await b.put("theirs", 9, scope="ana")
+            await b.say("b", "word")
+            for id, values in [
+                ("a", {"n": 1, "x": [0.5]}),
+                ("b", {"n": 1.0}),
+                ("c", {"n": True}),
+                ("d", {"n": 1}),
+                ("d", {"n": None}),
+            ]:
+                async with b.other.exclusive(id) as session:
+                    session.append("conversation/metadata", {"set": values})
+            cases: list[tuple[dict[str, Any], str]] = [
+                ({}, "b fork d c a"),
+                ({"scope": ALL_SCOPES}, "b theirs fork d c a"),
+                ({"metadata": {"n": 1}}, "b a"),
+                ({"metadata": {"n": True}}, "c"),
+                ({"metadata": {"x": [0.5], "n": 1.0}}, "a"),
+                ({"metadata": {"n": 1}, "ids": ["a", "c"]}, "a"),
+            ]
+            for fields, ids in cases:
+                pages = await b.pages(ListConversations(limit=2, **fields))
+                assert [info.id for page in pages for info in page.items] == ids.split(), f"{LISTS}: {fields}"
+            async with b.other.exclusive("d") as session:
+                said = session.append(*user("word"))
+                session.append("turn/start", {"agent": "clerk"})
+                session.append("turn/usage", {"usage": {"output_tokens": 2}})
+                last = session.append("turn/usage", {"usage": {"output_tokens": 5}, "child": "c"}, wake_at=2**50)
+            info = SessionInfo(
+                "d",
+                "default",
+                "conversation",
+                "word",
+                "clerk",
+                None,
+                2**50,
+                4,
+                last.time,
+                None,
+                None,
+                6,
+                SessionStats(1, usage=Usage(0, 2)),
+                None,
+                said.time,
+            )
+            assert (await b.query(ListConversations(limit=1))).items == [info], TELLS
 
     async def test_lineage(self, bench: Any) -> None:
         async with bench as b:
@@ -198,15 +323,13 @@ class SessionQueryContract(Contract):
                 ({"backward": True, "types": ["app/rare"], "limit": 2}, [500, 250, 0]),
             ]
             for fields, seqs in cases:
-                pages = [await b.query(request := ReadEvents("s", **fields))]
-                while pages[-1].cursor:
-                    pages.append(await b.query(replace(request, cursor=pages[-1].cursor)))
+                pages = await b.pages(request := ReadEvents("s", **fields))
                 assert [event.seq for page in pages for event in page.items] == list(seqs), f"{LISTS}: {fields}"
                 assert all(len(page.items) <= request.limit for page in pages), f"{LISTS}: {fields}"
 
     async def test_scopes(self, bench: Any) -> None:
         async with bench as b:
-            await b.put("theirs", 1, "word", scope="ana")
+            await b.put("theirs", 1, "word xyzzy7", scope="ana")
             await b.put("mine", 2, "word", parent="theirs")
             await b.put("below", 3, "word", scope="ana", parent="mine")
             async with b.host.sessions.exclusive("live", scope="ana", create=True) as session:
@@ -222,6 +345,7 @@ class SessionQueryContract(Contract):
                         await b.query(request)
             await b.host.erase("ana")
             assert await b.ids("word", scope=ALL_SCOPES) == ["mine"], f"{FRESH}: after an erase"
+            assert not await files_holding("xyzzy7"), f"{FRESH}: an erased text is left in a file"
 
     async def test_an_id_that_several_tenants_have(self, bench: Any) -> None:
         async with bench as b:
@@ -304,8 +428,8 @@ class SessionQueryContract(Contract):
             assert (torn.title, torn.events) == ("first", 3), f"{DAMAGE}: the part before it still counts"
             page = await b.query(SearchSessions("word"))
             assert [hit.id for hit in page.items] == ["torn", "fine"], DAMAGE
-            for answer in (page, await b.query(SearchSessions("absent")), await b.query(SumSessions())):
-                assert sorted(answer.damaged) == ["newer", "torn"], f"{DAMAGE}: none is passed over in silence"
+            for told in (page, await b.query(SearchSessions("absent")), await b.query(SumSessions())):
+                assert sorted(told.damaged) == ["newer", "torn"], f"{DAMAGE}: none is passed over in silence"
             assert len((await b.query(ReadEvents("torn", limit=3))).items) == 3, DAMAGE
             with refused("session_corrupt", DAMAGE):
                 await b.query(ReadEvents("torn"))
@@ -320,7 +444,10 @@ class SessionQueryContract(Contract):
             "text": [None, "x" * 10**6],
         }
         async with bench as b:
-            requests = [replace(SearchSessions("x"), **{name: one}) for name in wrong for one in wrong[name]]
+            requests: list[Any] = [replace(SearchSessions("x"), **{name: one}) for name in wrong for one in wrong[name]]
+            filters: list[Any] = [["n"], {"n": None}, {1: 1}, {"n": float("nan")}, {"n": {1}}]
+            requests += [*(ListConversations(metadata=each) for each in filters), ReadEvents("s", backward=filters[0])]
+            assert not await b.ids("x" * 1000, limit=1000, created_from=0), REFUSES
             for request in [*requests, "list", ListSessions, ReadEvents("s", start=-1), ReadEvents("s", types="a/b")]:
                 with refused("invalid_input", f"{REFUSES}: {ascii(request)[:200]}"):
                     await b.query(request)

@@ -111,7 +111,7 @@ class SignalsContract(Contract):
     @promises(APART)
     async def test_topics_are_kept_apart(self, rig: Hosts) -> None:
         sender, other = await rig.signals(), await rig.signals()
-        topics = ["a", "A", "a/b", "..", "*", "", "é \"';\0\n", "x" * 600, "x" * 600 + "y"]
+        topics = ["a", "A", "a/b", "..", "*", "", "é \"';\0\n\ud800", "x" * 600, "x" * 600 + "y"]
         subscribers = [await rig.subscribed(other, topic) for topic in topics]
         for number, topic in enumerate(topics):
             sender.publish(topic, b"%d" % number)

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from par_host import ALL_SCOPES, Context, Host, plugin
+from par_host import ALL_SCOPES, Context, Host, ListSessions, plugin
 from par_host.testing.agents.rig import promises, refused, same, until
 from par_host.testing.contract import Contract, service_of
 from par_host.testing.sessions.rig import PATIENCE
@@ -100,6 +100,7 @@ class StateContract(Contract):
         places = [(name, scope) for name in views for scope in ("s", "t")]
         for name, scope in places:
             same(await views[name].update("n", count, scope=scope), 1, f"the first count of {name} in {scope}")
+        same([*(await host.session_query.query(ListSessions(scope="s"))).items], [], "the scope's conversations")
         await views["a"].delete("n", scope="s")
         found = [await views[name].get("n", scope=scope) for name, scope in places]
         same(found, [None, 1, 1, 1, 1, 1], "the values after one was deleted")
@@ -142,5 +143,6 @@ class StateContract(Contract):
                 await state.update(key, lambda old: "é" * 32_768, scope="s")
         same([await state.get(key, scope="s") for key in ("n", "new")], [1, None], "the values")
         await state.update("n", lambda old: "é" * 32_767, scope="s")
-        with refused("invalid_input", "An empty key"):
-            await state.get("", scope="s")
+        for key, scope in ("", "s"), ("n", ""):
+            with refused("invalid_input", f"The key {key!r} in the scope {scope!r}"):
+                await state.get(key, scope=scope)

@@ -22,7 +22,7 @@ async def quick(ctx):
 class TestBus(testing.EventsContract):
     @pytest.fixture
     def mount(self):
-        return {"use": "bus", "initial_delay": 0.001}
+        return {"use": "bus", "initial_delay": 0.001, "drain_timeout": 1}
 
 
 class Hasty(testing.EventsContract):

@@ -155,13 +155,6 @@ async def test_a_rewind_reaches_through_any_number_of_summaries():
         assert [message.text for message in model.requests[0].messages] == ["To 0.", "1"]
 
 
-async def test_an_import_that_the_log_refuses_leaves_nothing():
-    async with open_host(ScriptedModel()) as host:
-        with pytest.raises(ParError) as caught:
-            await host.conversations.create("s", messages=[HI, {**HI, "content": "x" * 2**25}])
-        assert caught.value.code == "event_too_large" and not [id async for id in host.sessions.ids()]
-
-
 async def test_a_regeneration_needs_the_deps_again_and_a_failed_one_keeps_the_message():
     async with open_host(ScriptedModel("One.", ParError("Down."), "Two.")) as host:
         await say(host, "Hi", deps="db")
@@ -185,21 +178,6 @@ async def test_a_rewound_turn_is_neither_followed_nor_taken_up_by_a_worker():
         assert not await host.sessions.due()
         with pytest.raises(ParError, match="has no turn"):
             await host.agents.attach("s")
-
-
-async def test_the_log_refuses_a_rewind_that_would_spoil_it():
-    model = ScriptedModel(ScriptedModel.call("look"), "Done.")
-    async with open_host(model) as host:
-        await say(host, "Hi")
-        async with host.sessions.exclusive("s") as session:
-            _, asked, result, _ = session.surface.seqs
-            orphan = {"seq": result, "type": "tool/result", "data": {"call_id": "x", "content": ""}}
-            twin = {"seq": 1, "type": "user/message", "data": {"content": "Hi"}}
-            for restored in [orphan], [twin], [{**twin, "seq": 99}], [{**twin, "seq": 0, "data": {}}]:
-                with pytest.raises(ParError, match="was refused"):
-                    session.append("session/rewound", {"to": asked, "restored": restored})
-            with pytest.raises(ParError, match="part a tool call"):
-                session.append("session/rewound", {"to": result})
 
 
 async def summarised_and_rewound(host):

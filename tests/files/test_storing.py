@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import shutil
-from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -81,22 +80,6 @@ async def test_listing_searching_reopening_and_following_read_no_bytes(durable, 
         report, photo = (await host.conversations.messages("s")).items[0].files
         assert read == {"s-"}
         assert await report.read() == REPORT.data and Image.from_bytes(await photo.read(), "image/png") == PHOTO
-
-
-async def test_an_export_carries_each_file_once_and_an_altered_one_is_refused(store):
-    async with host_on(store) as host:
-        for _ in range(2):
-            await host.agents.invoke("a", [REPORT], session_id="s")
-        lines, encoded = [line async for line in host.sessions.export("s")], b64encode(REPORT.data).decode()
-        assert "".join(lines).count(encoded) == 1
-        await host.sessions.delete("s")
-        with failing("invalid_export"):
-            await host.sessions.import_([line.replace(encoded, f"AAAA{encoded}") for line in lines])
-        assert await kinds(host) == []
-        await host.sessions.import_(lines, id="t", scope="ana")
-        assert (await host.sessions.import_(lines, id="t", scope="ana")).added == 0
-        assert await host.sessions.read_file("t", REPORT.digest, scope="ana") == REPORT.data
-        assert await kinds(host) == ["conversation", "file"]
 
 
 async def test_no_failed_write_leaves_an_event_without_its_bytes_or_bytes_without_an_owner():

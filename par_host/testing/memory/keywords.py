@@ -58,6 +58,16 @@ class KeywordTests(MemoryTests):
             scores = [one.score for one in hits if one.score is not None]
             assert len(scores) == 5 and scores == sorted(scores, reverse=True) and scores[0] > scores[-1], RANKS
 
+    async def test_a_common_word_hides_no_rarer_or_older_match(self, rig: Rig) -> None:
+        async with rig:
+            memory = await rig.memory()
+            texts = {"old": "ana walks", "both": "ana birthday", "rare": "ben birthday"}
+            await memory.upsert_many(Memory(id, text, metadata={id: True}) for id, text in texts.items())
+            await memory.upsert_many(Memory(str(n), "ana sings") for n in range(2100))
+            hits = await found(memory, "When is Ana's birthday?", limit=3)
+            assert sorted(hits[:2]) == ["both", "rare"] and len(hits) == 3, f"{RANKS}: {hits}"
+            assert await found(memory, "When is Ana's birthday?", metadata={"old": True}) == ["old"], FILTERS
+
     @pytest.mark.parametrize("mode", ["keyword", "vector", "hybrid"])
     async def test_filters_come_before_the_limit(self, rig: Rig, mode: SearchMode) -> None:
         async with rig:

@@ -2,9 +2,10 @@
 
 import time
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
-from par_host import ALL_SCOPES, DEFAULT_COLLECTION, DEFAULT_SCOPE, Memory, ParError
+from par_host import ALL_SCOPES, DEFAULT_COLLECTION, DEFAULT_SCOPE, Memory, MemoryService, ParError
 from par_host.testing.memory.rig import DURABLE, FILTERS, SCOPED, MemoryTests, Rig, found, ids, stored, tick
 from par_host.testing.sessions.rig import refused
 
@@ -77,6 +78,41 @@ class RecordTests(MemoryTests):
                             f"{KEPT}: {text!r} as {name}"
                         )
 
+    async def test_bad_input_is_refused(self, rig: Rig) -> None:
+        cycle: dict[str, Any] = {}
+        cycle["a"] = [cycle]
+        wrong: dict[str, list[Any]] = {
+            "upsert": [("id", ""), ("content", 7), ("summary", None), ("source", 7), ("scope", ""), ("collection", "")],
+            "add": [
+                *(("metadata", each) for each in ([7], {1: 1}, {"a": {1}}, {"a": 1e999}, cycle)),
+                ("categories", "ab"),
+                ("categories", [7]),
+            ],
+            "list": [
+                ("limit", 0),
+                ("limit", True),
+                ("offset", -1),
+                ("scope", None),
+                ("collection", ""),
+                ("metadata", 7),
+            ],
+            "search": [("query", None), ("mode", "magic"), ("limit", 0)],
+            "delete_many": [("collection", None), ("source", 7)],
+            "upsert_many": [("memories", 7), ("memories", ["a"])],
+            "get": [("id", None)],
+        }
+        sound = {"id": "a", "content": "text", "query": "text", "collection": "facts"}
+        async with rig:
+            memory = await rig.memory()
+            for name, cases in wrong.items():
+                given = {key: sound[key] for key in signature(getattr(MemoryService, name)).parameters if key in sound}
+                for key, value in cases:
+                    with refused("invalid_input", f"{KEPT}: `{name}` with the {key} {value!r}"):
+                        await getattr(memory, name)(**given | {key: value})
+            with refused("unknown_field", KEPT):
+                await memory.add("text", sumary="misspelt")  # type: ignore[call-arg]
+            assert not await memory.list(scope=ALL_SCOPES, collection=None), KEPT
+
     async def test_upsert_replaces(self, rig: Rig) -> None:
         async with rig:
             memory = await rig.memory()
@@ -115,7 +151,7 @@ class RecordTests(MemoryTests):
             await memory.upsert_many([Memory("c", "first"), Memory("c", "last")])
             assert (await stored(memory, "c", WHOLE)).content == "last", f"{REPLACES}: within a batch too"
 
-    async def test_update_changes_only_what_isfields_of(self, rig: Rig) -> None:
+    async def test_update_changes_only_what_is_given(self, rig: Rig) -> None:
         async with rig:
             memory = await rig.memory()
             first = await memory.upsert("a", "trains", collection="notes", **FIELDS)

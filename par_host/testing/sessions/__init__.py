@@ -4,6 +4,7 @@ from par_host.testing.sessions.archive import ArchiveTests
 from par_host.testing.sessions.durability import DurabilityTests
 from par_host.testing.sessions.events import EventTests
 from par_host.testing.sessions.families import FamilyTests
+from par_host.testing.sessions.files import FileTests
 from par_host.testing.sessions.forks import ForkTests
 from par_host.testing.sessions.leases import LeaseTests
 from par_host.testing.sessions.reopening import ReopeningTests
@@ -22,6 +23,7 @@ class SessionsContract(
     ReopeningTests,
     ForkTests,
     ArchiveTests,
+    FileTests,
     ScopeTests,
 ):
     """Subclass it and supply `mount`, the `[services.sessions]` table.

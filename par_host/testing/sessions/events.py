@@ -6,7 +6,7 @@ from dataclasses import FrozenInstanceError
 from datetime import date
 from typing import Any
 
-from par_host import Image, Message, ParError, Replace, ToolCall, Usage, now_ms
+from par_host import Citation, Image, Message, ParError, Replace, ToolCall, TurnState, Usage, now_ms
 from par_host.testing.sessions import logs
 from par_host.testing.sessions.logs import add, answer, asks, call, end, header, note, result, start, state, user
 from par_host.testing.sessions.rig import ASKED, LOADS, OWN_IDS, RECORDED, VALID, Rig, RigContract, refused
@@ -109,6 +109,12 @@ class EventTests(RigContract):
                 with refused("invalid_event", f"{LOADS}: {what} must be refused"):
                     session.append(*draft, status="changed", wake_at=1)
                 assert state(session) == before, f"{LOADS}: refusing {what} changed the session"
+            wake_at: Any
+            for wake_at in -1, 1.5, True, 2**63:
+                with refused("invalid_event", f"{LOADS}: {wake_at} is no time"):
+                    session.append(*note(0), wake_at=wake_at)
+            with refused("invalid_input", f"{LOADS}: an empty status"):
+                session.append(*note(0), status="")
             with refused("event_too_large", f"{LOADS}: an event over 32 MB must be refused"):
                 session.append(*note("x" * 2**25))
             await sessions.close(session)
@@ -128,6 +134,14 @@ class EventTests(RigContract):
             "a response before the results": [asks("a"), answer("Done.")],
             "a second result": [asks("a", "b"), result("a"), result("a")],
             "a pending call's result kept off the surface": [asks("a"), result("a", None)],
+            "a handoff without context before the results": [start(), asks("a"), logs.handoff(context=False)],
+            "a rewind within a turn": [start(), logs.rewind(0)],
+            "a rewind to the future": [user("Hi."), logs.rewind(2)],
+            "a rewind between a call and its result": [asks("a"), result("a"), logs.rewind(1)],
+            "restoring a result alone": [asks("a"), result("a"), logs.rewind(0, (1, result("a")))],
+            "restoring a message twice": [user("Hi."), logs.rewind(1, (0, user("Hi.")))],
+            "restoring a later message": [user("Hi."), logs.rewind(0, (1, user("Hi.")))],
+            "restoring a malformed message": [user("Hi."), logs.rewind(0, (0, ("user/message", {}, None)))],
         }
         async with rig as sessions:
             for what, (*before, last) in cases.items():
@@ -218,4 +232,19 @@ class EventTests(RigContract):
             assert response == Message(
                 "assistant", ("Hm.",), None, (ToolCall("look", "{broken", "ours", "theirs"),), "Why?", "mock", "signed"
             ), f"{OWN_IDS}: a provider's ids and state must be kept as data, beside ours"
+            cited = [{"url": "u", "title": "T", "text": "x"}, {"url": "v"}]
+            last = add(cold, answer("", citations=cited, omitted=["audio"])).surface.messages[-1]
+            sources = Citation("u", "T", "x"), Citation("v")
+            assert last == Message("assistant", (), citations=sources, omitted=("audio",)), f"{ASKED}: it changed"
             assert (await cold.snapshot_events(3))[0].data["novel"] == 1, f"{LOADS}: a further key was dropped"
+
+    async def test_a_turn_keeps_its_handoffs_usage_steering_and_deferred_calls(self, rig: Rig) -> None:
+        spent: logs.Draft = "turn/usage", {"usage": {"input_tokens": 3}}, None
+        steers: logs.Draft = "user/message", {"content": "And?", "request_id": "r"}, "append"
+        deferred: logs.Draft = "tool/deferred", {"call_id": "a"}, None
+        async with rig as sessions:
+            session = add(await sessions.create(), note(0), start(), spent, logs.handoff(), spent, steers, asks("a"))
+            assert session.turn == TurnState(1, 1, "next", "running", 1, Usage(6)), f"{LOADS}: {session.turn}"
+            assert await session.find_request("r") == 1, f"{LOADS}: a message that steers belongs to its turn"
+            started = [add(session, draft).surface.started for draft in (logs.call("a"), deferred)]
+            assert started == [{"a"}, set()], f"{LOADS}: a deferred call has not begun"

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
-from par_host import ParError, SessionService
-from par_host.testing.sessions.rig import Rig, RigContract, refused
+from par_host import ParError, SessionDeleted, SessionService
+from par_host.testing.sessions.rig import Rig, RigContract, at_once, refused
 
 FAMILY = "Promise 9 (a session's children are part of it, for delete and erase)"
 TREE = {"root": None, 'a"\\é': "root", "b": "root", "a1": 'a"\\é', "a2": "a1"}
@@ -94,3 +94,14 @@ class FamilyTests(RigContract):
                 with refused("erase_incomplete", FAMILY):
                     await (await rig.host(impatient)).erase("ana")
             assert await left(sessions) == {"a1", "a2"}, FAMILY
+
+    async def test_each_deletion_is_published(self, rig: Rig) -> None:
+        async with rig:
+            host = await rig.host()
+            for scope in "ana", "ben":
+                await plant(host.sessions, scope)
+            async with host.events.listen(SessionDeleted) as events, at_once(FAMILY):
+                await host.sessions.delete("root", scope="ana")
+                await host.erase("ben")
+                told = [await anext(events) for _ in range(2 * len(TREE))]
+            assert {(e.scope, e.session_id) for e in told} == {*itertools.product(("ana", "ben"), TREE)}, FAMILY

@@ -46,6 +46,15 @@ def result(id: str, intent: SurfaceIntent | None = "append", text: str = "") -> 
     return "tool/result", {"call_id": id, "content": text or f"found {id}"}, intent
 
 
+def rewind(to: int, *restored: tuple[int, Draft], **more: Any) -> Draft:
+    back = [{"seq": seq, "type": type, "data": data} for seq, (type, data, _) in restored]
+    return "session/rewound", {"to": to, **({"restored": back} if back else {}), **more}, None
+
+
+def handoff(**more: Any) -> Draft:
+    return "turn/handoff", {"agent": "next", **more}, None
+
+
 def note(value: Any) -> Draft:
     return "test/note", {"value": value}, None
 

@@ -74,6 +74,18 @@ class ListingContract(Contract):
                 assert await listed(other, status="running") == expected, "Only the latest status may match."
                 assert await listed(other, due_by=10) == expected, "Only the latest `wake_at` may make a session due."
 
+    async def test_a_store_that_finds_children_misses_none(self, mount: Table) -> None:
+        async with opened_twice(mount) as (storage, other):
+            for name, scope, parent in ("a", "ana", "p"), ("b", "ana", "é"), ("c", "ben", "p"), ("gone", "ana", "p"):
+                lease = await create(storage, name, header=SessionHeader(name, scope, parent=parent))
+            await storage.delete(lease)
+            children: Any = getattr(other, "children", None)
+            for scope, names in (("ana", "ab"), ("ben", "c")) if children else ():
+                found = {stored.header.id: stored for stored in await children(scope, ["p", "é", "childless"])}
+                assert [found.get(name) for name in (*names, "gone")] == [
+                    await other.stat(n) for n in (*names, "gone")
+                ], "`children` must give each stored session of the scope that has one of the parents."
+
     async def test_pages_cover_every_session_once(self, mount: Table) -> None:
         names = [str(n) for n in range(25)]
         async with opened(mount) as storage:
