@@ -7,7 +7,10 @@ from typing import Any
 
 NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
 FORM = {"type": "object", "properties": {"name": {"type": "string"}, "size": {"type": "integer", "default": 3}}}
-TOOLS = {"add": NUMBERS, **{name: {"type": "object"} for name in ("ask", "fail", "quit", "show")}}
+TOOLS: dict[str, Any] = {
+    "add": NUMBERS,
+    **{name: {"type": "object"} for name in ("ask", "fail", "quit", "show", "swap")},
+}
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
 
 
@@ -28,11 +31,19 @@ def call(tool: str, arguments: Any, token: object) -> dict[str, Any]:
         )
         link = {"type": "resource_link", "uri": "tiny://link", "name": "link"}
         inner = {"type": "resource", "resource": {"uri": "tiny://note", "text": "A note."}}
-        return {"content": [text("See."), link, inner, {"type": "image", "mimeType": "image/png", "data": PNG}]}
+        file = {
+            "type": "resource",
+            "resource": {"uri": "tiny://a/b%20c.txt?v=1", "blob": "SGk=", "mimeType": "text/plain"},
+        }
+        return {"content": [text("See."), link, inner, file, {"type": "image", "mimeType": "image/png", "data": PNG}]}
     if tool == "ask":
         send(id="form", method="elicitation/create", params={"message": "Who?", "requestedSchema": FORM})
         reply = next(message for message in map(json.loads, sys.stdin) if message.get("id") == "form")
         return {"content": [text(json.dumps(reply.get("result")))]}
+    if tool == "swap":
+        TOOLS.update(dict.fromkeys(("a.b", "a b", "x" * 99), TOOLS["swap"]), swap=None, bad={"type": "nonsense"})
+        send(method="notifications/tools/list_changed")
+        return {"content": [], "structuredContent": {"swapped": True}}
     if tool == "quit":
         sys.exit(1)
     return {"content": [text("It broke.")], "isError": True}
@@ -43,7 +54,7 @@ def answer(method: str, params: Any) -> dict[str, Any] | None:
         case "initialize":
             return {
                 "protocolVersion": "2025-06-18",
-                "capabilities": {"tools": {}, "resources": {}, "prompts": {}},
+                "capabilities": {"tools": {"listChanged": True}, "resources": {}, "prompts": {}},
                 "serverInfo": {"name": "tiny", "version": "1"},
             }
         case "ping":
@@ -53,6 +64,7 @@ def answer(method: str, params: Any) -> dict[str, Any] | None:
                 "tools": [
                     {"name": name, "description": f"To {name}.", "inputSchema": schema}
                     for name, schema in TOOLS.items()
+                    if schema
                 ]
             }
         case "tools/call":

@@ -72,6 +72,10 @@ class ApprovalsContract(ServiceContract):
             same(await review(host, None), expected, "the approval of a resumed call")
             with refused("approval_mismatch", "Another tool's use of it"):
                 await review(host, tool="wipe")
+            other = await review(host, id="c2")
+            with refused("approval_mismatch", "Another tool's use of a pending one"):
+                await review(host, id="c2", tool="wipe")
+            same((await host.approvals.get(other.id)).status, "withdrawn", "what can no longer run")
 
     @promises(DURABLE)
     async def test_the_list_shows_what_is_pending(self, rig: Rig) -> None:
@@ -229,11 +233,12 @@ class ApprovalsContract(ServiceContract):
 
         async with rig.host() as host:
             host.approvals.add_handler(fail)
-            same((await review(host)).status, "pending", "the status after a handler failed")
+            same((it := await review(host)).status, "pending", "the status after a handler failed")
+            await host.approvals.escalate(it.id, to=["boss"], by="ana")
         async with rig.host() as host:
 
             async def approve(approval: Approval) -> None:
-                await host.approvals.decide(approval.id, approve=True, by="handler")
+                await host.approvals.decide(approval.id, approve=True, by="handler", roles=["boss"])
 
             undo = host.approvals.add_handler(approve)
             same((await review(host, None)).status, "approved", "the status after a handler decided")

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from par_host import Event, Host, McpContent, McpPrompt, McpResource, McpService, RunContext
+from par_host import Event, File, Host, Image, McpContent, McpPrompt, McpResource, McpService, RunContext
 from par_host.testing.agents.rig import ANNOUNCED, ERRORS, Rig, ServiceContract, promises, refused, same, until
 
 OFFERED = "The promise of tools (a server's tools are the host's, as mcp__<server>__<tool>)"
@@ -41,7 +41,7 @@ class McpContract(ServiceContract):
     @promises(OFFERED)
     async def test_tools_are_offered(self, rig: _McpRig) -> None:
         host = await rig.started()
-        tools = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit", "show")}
+        tools = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit", "show", "swap")}
         found = [(it.name, it.transport, it.status, dict(it.tools)) for it in host.get(McpService).servers()]
         same(found, [("tiny", "stdio", "ready", tools)], "the servers")
         added, failed = (
@@ -62,6 +62,18 @@ class McpContract(ServiceContract):
             f"it gave {shown}"
         )
         same([(it.message, it.fraction) for it in events if it.type == "tool_progress"], [("On", 0.25)], "the progress")
+        file, image = shown.files
+        assert isinstance(file, File) and isinstance(image, Image), f"the files are {shown.files}"
+        same((file.name, await file.read()), ("b c.txt", b"Hi"), "the file")
+        same(json.loads((await host.tools.call("mcp__tiny__swap")).content), {"swapped": True}, "a structured result")
+        await until(lambda: host.get(McpService).servers()[0].skipped)
+        [it] = host.get(McpService).servers()
+        same(
+            ({*it.tools.values()} ^ {*tools.values()}, [*it.skipped]),
+            ({"swap", "a.b", "a b", "x" * 99}, ["bad"]),
+            "changes",
+        )
+        same({spec.name for spec in host.tools.list(["mcp__tiny__*"])}, {*it.tools}, "the tools after a change")
 
     @promises(RELAYED)
     async def test_resources_and_prompts_arrive(self, rig: _McpRig) -> None:

@@ -245,6 +245,8 @@ class ProvidersContract(ServiceContract):
             host.providers.register("ruler", ruler := Ruler())
             same(list(await host.providers.embed("ruler/org/m", [])), [], "the vectors of no texts")
             same(ruler.asked, [], "calls made for no texts")
+            with refused("invalid_input", "a text in the place of a list"):
+                await host.providers.embed("ruler/org/m", "text")
             vectors = await host.providers.embed("ruler/org/m", ["x" * (n % 97) for n in range(2100)])
         same([list(vector) for vector in vectors], [[n % 97, 1] for n in range(2100)], "the vectors")
         same({name for name, _ in ruler.asked}, {"org/m"}, "the model's name as the provider got it")
@@ -393,19 +395,34 @@ class ProvidersContract(ServiceContract):
             for part, subject in (bad, "image"), ("Rude.", "text"), ("stale", "state"):
                 if part in parts:
                     return ParError("No.", code="invalid_request", details={"refused": subject})
-            return ModelResponse(Message("assistant", ("Fine.",), state="stale" if "Think." in parts else None))
+            return ModelResponse(Message("assistant", ("Fine.",), state="stale" if parts[-2] == "Think." else None))
 
         async with rig.host(*[answer] * 40) as host:
             await host.agents.invoke("a", ["Kept.", good], session_id="s")
             for wrong in ["See.", bad], ["Rude."]:
                 with refused("invalid_request", f"the input {wrong}"):
                     await host.agents.invoke("a", wrong, session_id="s")  # type: ignore[arg-type]
-                asked = len(rig.model.requests)
                 await host.agents.invoke("a", "Next.", session_id="s")
                 same(
-                    [it.messages[0].content for it in rig.model.requests[asked:]][-1],
+                    rig.model.requests[-1].messages[0].content,
                     ("Kept.", good),
                     "the first input",
                 )
             for text in "Think.", "Last.":
                 same((await host.agents.invoke("a", text, session_id="s")).text, "Fine.", "the answer")
+            asked = len(rig.model.requests)
+            await host.agents.invoke("a", "Again.", session_id="s")
+            same(len(rig.model.requests) - asked, 1, "the attempts once all that was refused is known")
+            host.tools.register(lambda: bad, name="look")
+            host.providers.register("other", ScriptedModel(ScriptedModel.call("look"), answer, answer))
+            same((await host.agents.invoke("a", "Look.", model="other/m")).text, "Fine.", "after a tool's bad image")
+
+    @promises(FITTED)
+    async def test_a_schema_that_a_server_refused_goes_in_the_instructions(self, rig: Rig) -> None:
+        async with rig.host(ParError("No.", details={"refused": "schema"}), "{}") as host:
+            await host.providers.complete(ModelRequest("mock/m", [], output_schema={"title": "Wind"}))
+        same(
+            [(bool(it.output_schema), "Wind" in it.instructions) for it in rig.model.requests],
+            [(True, False), (False, True)],
+            "it",
+        )

@@ -61,10 +61,10 @@ class TasksContract(ServiceContract):
     @promises(RUNS)
     async def test_an_approval_task_waits_for_its_decision(self, rig: Rig) -> None:
         async with rig.host() as host:
-            await host.tasks.submit(Task(approval="Ship {{it}}?", roles=("boss",)), id="t")
+            await host.tasks.submit(Task(approval="Ship {{it}}?", roles=("boss",), confirmation=True), id="t")
             waiting = await host.tasks.wait("t", until=["waiting_input"])
             asked = await host.approvals.get(waiting.approvals[0])
-            same((asked.prompt, tuple(asked.roles)), ("Ship {{it}}?", ("boss",)), "the question")
+            same((asked.prompt, *asked.roles, asked.confirmation), ("Ship {{it}}?", "boss", True), "the question")
             same(list(await host.tasks.list(status="waiting_input")), [waiting], "those that wait")
             same(list(await host.tasks.list(status="suspended")), [], "those that are suspended")
             await host.approvals.decide(asked.id, approve=True, by="ana", roles=["boss"], resume=True)
@@ -288,11 +288,11 @@ class TasksContract(ServiceContract):
         ends = {"Forty-two.": {}, "It broke.": {}, "cancelled": {"delay": 600}, "withheld": {}}
         ids, work = list[str](), Work()
 
-        async def tell(text: str) -> str:
+        async def tell(text: str) -> list[str]:
             await work.wait()
             if text == "It broke.":
                 raise ParError(text)
-            return text.replace("withheld", "secret")
+            return [text.replace("withheld", "secret")]
 
         async def begin(tool: ToolContext[Any]) -> None:
             for text, when in ends.items():
@@ -353,3 +353,33 @@ class TasksContract(ServiceContract):
             same((last := await host.tasks.wait("last")).status, "completed", "the dependant")
             assert last.created_at <= (last.started_at or 0) <= (last.ended_at or 0) <= now_ms(), f"the times of {last}"
             same(len(await host.tasks.list(limit=1)), 1, "the length of a list with a limit")
+
+    @promises(REPORTS)
+    async def test_a_report_waits_for_a_host_that_can_make_it(self, rig: Rig) -> None:
+        async def begin(tool: ToolContext[Any]) -> None:
+            await host.tasks.submit(ADD.model_copy(update={"delay": 3 * 86_400}), id="t", report_to=tool)
+
+        guarded = {"input_guardrails": [lambda text: True]}
+        async with rig.host(call("begin"), "Begun.", tools=[begin, Work().add], agent=guarded) as host:
+            await host.agents.invoke("a", "Go.", session_id="s")
+        for agent, reports in ({}, 0), ({}, 0), ({}, 0), (guarded, 1):
+            pass_time(rig.stack, 2 * 86_400)
+            async with rig.hasty("Heard.", tools=[Work().add], agent=agent, worker=True) as host:
+                while await host.sessions.due():
+                    await asyncio.sleep(0.005)
+            same(len(rig.model.requests), reports, f"the reports by a host whose agent has {agent}")
+
+    @promises(SAME_RUN)
+    async def test_a_tool_that_was_cut_off_suspends_its_task(self, rig: Rig) -> None:
+        async with rig.hasty() as host:
+            host.tools.register((work := Work()).wait)
+            await host.tasks.submit(Task(tool="wait"), id="t")
+            await host.tasks.submit(Task(tool="wait", delay=600), id="later")
+            await until(lambda: work.waits)
+        async with rig.host() as host:
+            faults = [(it.id, it.code) for it in await host.runs.check() if it.id == "later"]
+            same(faults, [("later", "unknown_tool")], "what a host without the tool cannot run")
+        async with rig.hasty(tools=[work.wait], worker=True) as host:
+            task = await host.tasks.wait("t", until=["suspended"])
+            await host.workflows.resolve(str(task.run_id), task.unresolved[0], "skip")
+            same(((await host.tasks.wait("t")).status, work.waits), ("completed", 1), "the end, and the tool's runs")

@@ -14,17 +14,6 @@ def team(a=None, **b):
     }
 
 
-async def test_the_target_goes_on_with_its_own_definition_and_the_conversation():
-    async with running(TO_B, "[7]", agents=team(output_type=list[int])) as (host, model):
-        result = await host.agents.invoke("a", "Help", request_id="r")
-        assert await host.agents.invoke("a", "Help", request_id="r") == result
-    first, second = model.requests
-    assert (result.agent, result.output) == ("b", [7])
-    assert "Knows invoices." in first.tools[0].description
-    assert (second.instructions, second.tools, said(second)[0]) == ("Bill.", (), ("user", "Help"))
-    assert second.model.endswith("other")
-
-
 async def test_without_context_the_target_sees_only_the_task_and_the_log_keeps_all():
     agents = team({"handoffs": [{"agent": "b", "context": False}]})
     async with running("Hi.", call("transfer_to_b"), TO_B, "Done.", agents=agents) as (host, model):

@@ -77,7 +77,7 @@ def never_stopping(ctx):
         (WakesOnlyTheFree, "nothing_to_do", "wakes", "found 'waiting'"),
         (OnlySaysCancelled, "any_state", "cancellation", "two cancels"),
         (forcing("start", tell_parent=False), "the_children", "Promise 9", "at work"),
-        (SendsTwice, "send_reaches", "`send`", "what the run took"),
+        (SendsTwice, "send_reaches_a_run", "`send`", "what the run took"),
         (forcing("follow", cursor=0), "follow_shows", "following", "from a cursor"),
         (forcing("register", concurrency=16), "its_concurrency", "due work", "found 3"),
         (handling(priority=lambda *_: None), "priority_goes_first", "order", "the order"),

@@ -126,22 +126,6 @@ async def test_a_report_waits_for_a_turn_that_runs_and_then_waits_and_logs_nothi
     host.model.assert_done()
 
 
-async def test_a_host_that_lacks_the_turns_guardrail_leaves_the_report_to_another(clock):
-    agent = {"input_guardrails": [lambda text: True]}
-    async with opened(BEGIN, "Begun.", tasks=[{"delay": 99}], agent=agent) as host:
-        await host.agents.invoke("a", "Go", session_id="s")
-    async with opened("Unguarded.", overrides={"worker": True}) as lacking:
-        await lacking.tasks.cancel(id := host.ids[0])
-
-        async def is_put_off():
-            return (await lacking.sessions.read(id))[-1].data.get("code") == "unknown_guardrail"
-
-        await eventually(is_put_off)
-    clock.set(now_ms() + 6000)
-    async with opened("Heard.", agent=agent, overrides={"worker": True}) as host:
-        assert len(await notices(host)) == 1 and not lacking.model.requests
-
-
 @pytest.mark.parametrize("factory", [None, lambda run: 1 / 0])
 async def test_a_report_that_no_host_can_make_is_dropped_a_week_after_the_first_try(clock, factory):
     async with opened(BEGIN, "Begun.", tasks=[{"delay": 99}]) as host:

@@ -131,30 +131,3 @@ async def test_no_body_runs_without_its_record(start):
     assert not runs
     await host.tools.call("bump", run=run)
     assert runs == [1]
-
-
-async def test_cancellation_is_logged_truthfully(host):
-    began = asyncio.Event()
-
-    @host.tools.register(max_concurrency=1)
-    async def sleepy():
-        began.set()
-        await asyncio.Event().wait()
-
-    run = RunContext(await host.sessions.create())
-    calls = [asyncio.create_task(host.tools.call("sleepy", run=run)) for _ in range(2)]
-    await began.wait()
-    for call, fate in ((calls[1], "not started"), (calls[0], "outcome unknown")):
-        call.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await call
-        _, data = (await logged(run.session))[-1]
-        assert (data["code"], fate in data["content"]) == ("cancelled", True)
-
-    began.clear()
-    call = asyncio.create_task(host.tools.call("sleepy", run=run))
-    await began.wait()
-    await host.sessions.close(run.session)  # so that the append fails
-    call.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await call

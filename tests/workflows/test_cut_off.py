@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from par_host import Event, RunContext
+from par_host import RunContext
 from par_host.testing.agents.rig import until
-from par_host.testing.workflows.rig import Rig, boom, echo, failure, flow, hold, states, use
+from par_host.testing.workflows.rig import Rig, echo, flow, hold, states, use
 from support.agents import call
 
 
@@ -75,16 +75,3 @@ async def test_an_approval_that_can_no_longer_matter_is_withdrawn_at_once(rig):
     async with rig.host() as host:
         run = await host.workflows.run(flow({"map": ["a", "b", "c"], "each": each, "reduce": "first_success"}))
         assert [each.prompt for each in await host.approvals.list()] == [each.prompt for each in run.approvals] == ["a"]
-
-
-async def test_events_tell_of_each_pass_and_of_no_step_that_had_ended(rig):
-    seen = []
-    async with rig.host() as host:
-        host.events.subscribe(Event, seen.append, run_id="r", scope="ana")
-        run = await host.workflows.run(flow(echo(1), {"approval": "?"}, boom(2)), run_id="r", scope="ana")
-        await host.approvals.decide(run.approvals[0].id, approve=True, by="bo", scope="ana")
-        await failure(host.workflows.resume("r", scope="ana"))
-    assert [(getattr(event, "path", "run"), getattr(event, "status", "began")) for event in seen] == [
-        *[("run", "began"), ("0", "began"), ("0", "completed"), ("1", "began"), ("1", "waiting"), ("run", "waiting")],
-        *[("run", "began"), ("1", "began"), ("1", "completed"), ("2", "began"), ("2", "failed"), ("run", "failed")],
-    ]

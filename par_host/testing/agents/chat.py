@@ -3,7 +3,8 @@
 import asyncio
 from functools import partial
 
-from par_host.testing.agents.rig import Rig, ServiceContract, promises, refused, said, same, until
+from par_host import ToolResult
+from par_host.testing.agents.rig import Rig, ServiceContract, Work, promises, refused, said, same, until
 from par_host.testing.scripted import ScriptedModel
 
 CLIENT = "The promise of client tools (the turn waits durably, and takes each result once, in any host)"
@@ -27,6 +28,52 @@ class ChatTests(ServiceContract):
             same(said(rig.model.requests[-1])[-1], ("tool", "Monday"), "what the model saw last")
             with refused("call_answered", "a second result"):
                 await host.agents.resume("s", tool_results={asked.id: "Friday"})
+
+    @promises(CLIENT)
+    async def test_a_turn_waits_for_every_result_and_a_repeat_says_so(self, rig: Rig) -> None:
+        steps = [ScriptedModel.call("pick", n=1), ScriptedModel.call("pick", n=2)], "Done."
+        async with rig.host(*steps, tools=[Work().add], agent={"client_tools": [{"name": "pick"}]}) as host:
+            if not hasattr(host.agents, "start_resume"):
+                return
+            with refused("client_tool_conflict", "a client's tool with the name of the host's"):
+                await host.agents.invoke("a", "go", client_tools=[{"name": "add"}])
+            waiting, again = [await host.agents.invoke("a", "go", session_id="s", request_id="r") for _ in range(2)]
+            one, two = waiting.client_calls
+            same((again, waiting.status, one.name, one.arguments), (waiting, "waiting", "pick", {"n": 1}), "the wait")
+            same([*(await host.agents.resume("s", tool_results={two.id: [2]})).client_calls], [one], "what is left")
+            run = await host.agents.start_resume("s", tool_results={one.id: ToolResult("No.", True)})
+            same((await run.result()).text, "Done.", "the answer")
+        same(
+            [(it.text, it.is_error) for it in rig.model.requests[-1].messages[2:]],
+            [("No.", True), ("[2]", False)],
+            "results",
+        )
+
+    @promises(BUSY)
+    async def test_a_steer_joins_the_turn_once_and_a_refused_message_ends_nothing(self, rig: Rig) -> None:
+        work, agent = Work(), {"input_guardrails": [lambda text, run: run.agent == "a" and "secret" not in text]}
+        async with rig.host(tools=[work.wait], agent=agent) as other, rig.host(tools=[work.wait], agent=agent) as host:
+            if not hasattr(host.agents, "check_input"):
+                return
+            for id, sender in [("here", host), ("there", other)][: 1 + host.signals.available]:
+                work.waits = 0
+                work.opened.clear()
+                rig.model.script(ScriptedModel.call("wait"), "Both.")
+                first = await host.agents.start("a", "First", session_id=id)
+                await until(lambda: work.waits)
+                await sender.agents.check_input("a", "Fine")
+                with refused("guardrail_tripped", "an interruption with a secret"):
+                    await sender.agents.invoke("a", "A secret", session_id=id, on_busy="interrupt")
+                steer = partial(sender.agents.invoke, "a", session_id=id, request_id="r", on_busy="steer")
+                second = asyncio.create_task(steer("Second"))
+                await asyncio.sleep(0.3)  # Nothing shows that a message has arrived until the turn takes it.
+                work.opened.set()
+                same(
+                    [(await it).text for it in (first.result(), second, steer("Second"))], ["Both."] * 3, "the answers"
+                )
+                with refused("request_conflict", "other input under its request id"):
+                    await steer("Third")
+                same(said(rig.model.requests[-1])[-2:], [("tool", "through"), ("user", "Second")], "what the model saw")
 
     @promises(BUSY)
     async def test_a_second_message_is_rejected_or_interrupts(self, rig: Rig) -> None:

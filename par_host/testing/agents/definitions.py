@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from par_host import Agent, Message, ModelRequest, ModelResponse, ModelRetry, ParError, RunContext
@@ -116,6 +117,35 @@ class DefinitionTests(ServiceContract):
                             assert "secret" not in repr(event), f"{event} was shown"
                 assert "secret" not in repr(await host.sessions.read(id)), "the secret was logged"
             same(said(rig.model.requests[-1])[-1], ("user", "a: More"), "the input")
+
+    @promises(DEFINED)
+    async def test_a_sub_agent_gives_its_output_its_failure_or_its_wait(self, rig: Rig) -> None:
+        ask, work = call("b", input="Go."), Work()
+        steps: Any = ask, ParError("Down.", code="down"), ask, ADD, '{"name": "Oslo"}', "Done."
+        async with rig.host(*steps, agent={"instructions": "{{current_date}}"}) as host:
+            host.tools.register(work.add, approval=True)
+            undo = host.agents.register(Agent(name="b", model="mock/m", tools=["add"], as_tool=True, output_type=City))
+            days = {datetime.now(UTC).date().isoformat()}
+            [asked] = (await host.agents.invoke("a", "Go.", session_id="s")).approvals
+            await host.approvals.decide(asked.id, approve=True, by="ana")
+            same(((await host.agents.resume("s")).text, work.added), ("Done.", [(1, 0)]), "the answer, and what ran")
+            undo()
+            same([tool.name for tool in host.tools.list()], ["add"], "the tools after the undo")
+        failed, answered = [it for it in rig.model.requests[-1].messages if it.role == "tool"]
+        same((failed.is_error, "Down." in failed.text, answered.text), (True, True, '{"name":"Oslo"}'), "the results")
+        assert rig.model.requests[0].instructions in {*days, datetime.now(UTC).date().isoformat()}, "the date is wrong"
+
+    @promises(DEFINED)
+    async def test_one_huge_result_does_not_end_a_conversation(self, rig: Rig) -> None:
+        def answer(request: ModelRequest) -> Any:
+            fits = sum(len(it.text) for it in request.messages) < 50_000
+            return "Fits." if fits else ParError("Too long.", code="context_overflow")
+
+        async with rig.host(call("read"), *[answer] * 4) as host:
+            host.tools.register(lambda: f"Head{'.' * 100_000}tail", name="read")
+            same((await host.agents.invoke("a", "Go.")).text, "Fits.", "the answer")
+        text = rig.model.requests[-1].messages[-1].text
+        same((text[:4], text[-4:]), ("Head", "tail"), "the ends of the result")
 
     @promises(DEFINED)
     async def test_generate_and_invoke_parallel(self, rig: Rig) -> None:

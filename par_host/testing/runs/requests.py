@@ -2,17 +2,22 @@
 
 import asyncio
 from collections import deque
+from typing import Any
+
+import pytest
 
 from par_host import (
     ActiveRun,
     Context,
     Host,
+    Image,
     ParError,
     RunFault,
     RunMessage,
     SessionEvent,
     SessionTip,
     TextDelta,
+    ToolStarted,
     now_ms,
     plugin,
 )
@@ -274,6 +279,52 @@ class RequestTests(ServiceContract):
             jobs.opened["j"].set()
             same(await task, [["left"], ["right"]], "what the run took")
 
+    @promises(SENT)
+    async def test_send_reaches_another_host_and_only_the_turn_that_it_names(self, rig: Rig) -> None:
+        async def listen(run: ActiveRun) -> object:
+            run.messages = deque()
+            run.session.append("turn/start", {"agent": "a"})
+            await jobs.hold(run)
+            return [(it.id, it.kind, [*it.input], it.request) for it in run.messages]
+
+        parts: list[Any] = ["é" * 20_000, Image("https://example.com/a.png")]
+        message = RunMessage("follow_up", parts, request={"request_id": "r"})
+        async with (jobs := Jobs(rig)).host() as there, jobs.host() as here:
+            task, _ = await jobs.holding(there, "j", listen), await jobs.holding(there, "deaf")
+            await queue(here, "rests", None)
+            for host in (here, there) if here.signals.available else (there,):
+                await host.runs.send("j", message, scope=SCOPE, turn=0)
+                for id, turn in ("j", 7), ("deaf", None), ("rests", None):
+                    with refused("run_ended", f"input for {id!r}, turn {turn}"):
+                        await host.runs.send(id, RunMessage("steer", ["no"]), scope=SCOPE, turn=turn)
+            jobs.opened["j"].set()
+            same(await task, [(message.id, "follow_up", parts, {"request_id": "r"})], "what the run took")
+
+    @promises(SHOWN)
+    async def test_live_events_reach_a_late_follower_and_another_host(self, rig: Rig) -> None:
+        events: list[Any] = [TextDelta("a"), ToolStarted(call_id="c", name="t", arguments={"n": [1]}), TextDelta("b")]
+
+        async def talk(run: ActiveRun) -> None:
+            await begin(run)
+            run.emit(events[0])
+            await jobs.pause(run)
+            await until(lambda: run.watched)
+            run.emit(events[1])
+            run.session.append("job/note", {})
+            run.emit(events[2])
+            await until(lambda: events[2] in shown)
+            end(run)
+
+        async with (jobs := Jobs(rig)).host() as one, jobs.host() as two:
+            for id, host in [("here", one), ("there", two)][: 1 + two.signals.available]:
+                shown, task = list[Any](), await jobs.holding(one, id, talk)
+                async for event in host.runs.follow(id, scope=SCOPE):
+                    shown.append(event.type if isinstance(event, SessionEvent) else event)
+                    if event == events[0]:
+                        jobs.opened[id].set()
+                same(shown, ["job/begun", *events[:2], "job/note", events[2], "job/ended"], f"what was shown {id}")
+                await task
+
     @promises(SHOWN)
     async def test_follow_shows_a_run_to_its_end(self, rig: Rig) -> None:
         async def talk(run: ActiveRun) -> None:
@@ -322,6 +373,9 @@ class RequestTests(ServiceContract):
             fault = RunFault("later", "ana", "job", "queued", "gone", "Gone.", "Add it.")
             same(list(await host.runs.check(scope="ana")), [fault], "the faults of one scope")
             same({it.id for it in await bare.runs.check()} - {"inner"}, {"later", "outer", "soft", "sound"}, "unserved")
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(Checked, "check", lambda self, tip: 1 / 0)
+                same([it.id for it in await host.runs.check(scope="ana")], ["later"], "those whose check raised")
             same((jobs.advanced, jobs.abandoned), ([], []), "what the check set off")
 
     @promises("The promise of `append` (the events are logged once and in order, whoever holds the run)")

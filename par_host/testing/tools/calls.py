@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import date
 from decimal import Decimal
 from functools import partial
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from par_host import ApprovalPolicy, Event, Image, ParError, RunContext, ToolContext, ToolRequest, ToolResult, Usage
@@ -49,6 +50,8 @@ class CallTests(ServiceContract):
             *[(value, None, text, False) for value, text in ((None, ""), ("[1]", "[1]"), (Decimal("1.10"), "1.10"))],
             *[(value, None, "[1,2]", True) for value in ((1, 2), {2, 1}, iter([1, 2]))],
             ({"é": date(2031, 1, 2), 1: None}, None, '{"é":"2031-01-02","1":null}', True),
+            (MappingProxyType({"a": SimpleNamespace(b=1)}), None, '{"a":{"b":1}}', True),
+            ("x" * 40_000_000, "result_too_large", "did run", False),
             (object(), "invalid_result", "did run", False),
             (ValueError("hush"), "tool_failed", "ValueError", False),
         ]
@@ -60,7 +63,7 @@ class CallTests(ServiceContract):
             same((await session.snapshot_events())[-1].data["usage"]["output_tokens"], 4, "the usage in the log")
         for it, (value, code, text, is_json) in zip(results, cases, strict=True):
             found = it.code, it.is_error, it.is_json, it.is_none, text if code and text in it.content else it.content
-            same(found, (code, bool(code), is_json, value is None, text), f"the result for {value!r}")
+            same(found, (code, bool(code), is_json, value is None, text), f"the result for {value!r:.80}")
         same(([*shown.files], paid), ([image], spent), "a result's files, and a tool's own result")
 
     @promises(CALLED)
@@ -121,6 +124,14 @@ class CallTests(ServiceContract):
             await host.tools.call("add", {"a": 1})
         same(work.added, [(7, 0), (1, 0)], "the runs")
 
+    @promises(APPROVED)
+    async def test_with_no_approvals_service_a_call_that_needs_one_is_refused(self, rig: Rig) -> None:
+        async with rig.host(services={"approvals": {"enabled": False}}) as host:
+            host.tools.register(lambda big: "ran", name="t", approval=lambda call: call.arguments["big"])
+            run = RunContext(await host.sessions.create())
+            results = [await host.tools.call("t", {"big": big}, run=run) for big in (True, False)]
+        same([it.is_error and it.code for it in results], ["approval_required", False], "the results")
+
     @promises(HOOKED)
     async def test_a_broken_wrapper_says_whether_the_tool_ran_and_runs_nothing_later(self, rig: Rig) -> None:
         async def wrap_tool_call(call: ToolRequest, call_next: Any) -> Any:
@@ -145,8 +156,9 @@ class CallTests(ServiceContract):
     async def test_wrong_arguments_run_nothing(self, rig: Rig) -> None:
         work, schema = Work(), {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
         async with rig.host(tools=[work.add]) as host:
+            host.tools.register(partial(work.add, b=0), name="partial")
             host.tools.register(work.add, name="given", parameters=schema)
-            for name in ("add", "given"):
+            for name in ("add", "partial", "given"):
                 for arguments in (None, {"a": "x"}, '{"a": 1,', "[1]", '{"a": NaN}', "[" * 10**5, {"a": object()}):
                     result = await host.tools.call(name, arguments)
                     same((result.is_error, result.code), (True, "invalid_arguments"), f"{name} with {arguments!r:.40}")

@@ -55,6 +55,8 @@ _FAULTS: list[tuple[list[Any], str]] = [
     ([{"approval": "?", "roles": [""]}], "0"),
     ([{"id": "a", "steps": {"tool": "sayy"}}], "a.0"),
     ([{"agent": "nobody", "prompt": "Hi"}], "0"),
+    ([echo(1, on_failure=echo("{{prize}}"))], "0.on_failure.0"),
+    ([{"agent": "a", "prompt": "Hi", "output_schema": {"type": "nonsense"}}], "0"),
     ([{"workflow": "other"}], "0"),
     ([{"workflow": "w"}], "0"),
 ]
@@ -79,3 +81,11 @@ class DefinitionTests(WorkflowTests):
                 same([(it.details["workflow"], it.details["step"]) for it in faults], [("w", path)], f"in {steps}")
                 same(await failure(host.workflows.run(workflow, {"price": 1})), (faults[0].code, path), "the run")
             same([*await host.workflows.runs()], [], "the runs")
+
+    @promises("The promise of `check` (what a stored run needs and this host lacks is named)")
+    async def test_runs_check_names_what_a_waiting_run_lacks(self, rig: Rig) -> None:
+        async with rig.host() as host:
+            await host.workflows.run(flow({"approval": "?"}, echo(1)), run_id="r")
+            same([*await host.runs.check()], [], "the faults in its own host")
+        async with rig.host(tools=False, worker=None) as host:
+            same([(it.id, it.code) for it in await host.runs.check()], [("r", "unknown_tool")], "the faults")

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from typing import Any
 from unittest.mock import patch
 
-from par_host import ALL_SCOPES, RunContext
-from par_host.testing.agents.rig import REGISTRY, cancel, promises, refused, same, until
+from par_host import ALL_SCOPES, Event, RunContext
+from par_host.testing.agents.rig import ANNOUNCED, REGISTRY, cancel, promises, refused, same, until
 from par_host.testing.scripted import ScriptedModel
 from par_host.testing.workflows.rig import Rig, WorkflowTests, boom, echo, failure, flow, hold, reaches
 from par_host.testing.workflows.waits import decide
@@ -165,3 +166,19 @@ class RunTests(WorkflowTests):
             while [id async for id in host.sessions.ids()]:
                 await asyncio.sleep(0.01)
             same([id async for id in host.sessions.ids(scope="ana")], kept, "the sessions of a waiting run")
+
+    @promises(ANNOUNCED)
+    async def test_a_run_is_published_under_its_name_and_says_who_said_no(self, rig: Rig) -> None:
+        seen = list[Any]()
+        async with rig.host() as host:
+            host.events.subscribe(Event, seen.append, run_id="r", scope="ana")
+            run = await host.workflows.run(flow(echo(1), {"approval": "?"}), run_id="r", scope="ana")
+            await host.approvals.decide(run.approvals[0].id, approve=False, by="bo", reason="Too dear.", scope="ana")
+            await failure(host.workflows.resume("r", scope="ana"))
+            error = (await host.workflows.status("r", scope="ana")).error
+        assert error and "bo" in error["message"] and "Too dear." in error["message"], f"the error is {error}"
+        ours = [it for it in seen if it.type.startswith("workflow/") and it.workflow == "w"]
+        found = [f"{getattr(it, 'path', 'run')} {getattr(it, 'status', 'began')}" for it in ours]
+        first = ["run began", "0 began", "0 completed", "1 began", "1 waiting", "run waiting"]
+        same(found, [*first, "run began", "1 began", "1 failed", "run failed"], "the events")
+        same(ours[0].session_id, "r", "the session of the run's start")
