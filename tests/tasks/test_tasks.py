@@ -104,7 +104,8 @@ async def test_a_dependant_is_released_after_a_crash_and_its_log_rests_meanwhile
         monkeypatch.setattr(dependencies, "release", cut_off)
         await host.tasks.wait("first")
         await asyncio.sleep(0.05)
-        assert (await host.sessions.tip("second"), before.wake_at, done) == (before, None, ["first"])
+        assert (await host.sessions.tip("second"), done) == (before, ["first"])
+        assert before.wake_at >= before.header.created_at + 60_000
     monkeypatch.undo()
     async with asyncio.timeout(20), host_in(tmp_path, worker=True) as host:
         noting(host, done)

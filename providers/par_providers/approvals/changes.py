@@ -5,10 +5,11 @@ A change is first noted in one session beside the run. A host keeps the approval
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from par_host import ParError, SessionEvent, SessionHeader, SessionService
+from par_host import Approval, ParError, SessionEvent, SessionHeader, SessionService
 from par_providers.approvals.record import Record
 
 KIND = "approval_changes"
@@ -34,15 +35,20 @@ class Changes:
         approval = record.logged
         if approval.session_id == record.asked_in:  # In a workflow it is a step that asks, and never the run.
             return
+        if (run := await self._run_of(approval)) and run.kind == "workflow":
+            async with self._sessions.exclusive(_log_id(run), create=True, kind=KIND, parent=run) as session:
+                session.append("approval/changing", {"id": approval.id, "seq": record.seq}, status="completed")
+            if session.seq == 1 and await self._run_of(approval) != run:  # The run was deleted meanwhile.
+                with suppress(ParError):
+                    await self._sessions.delete(session.id, scope=run.scope)
+
+    async def _run_of(self, approval: Approval) -> SessionHeader | None:
         try:
-            run = (await self._sessions.tip(approval.session_id, scope=approval.scope)).header
+            return (await self._sessions.tip(approval.session_id, scope=approval.scope)).header
         except ParError as error:
             if error.code != "session_not_found":
                 raise
-            return
-        if run.kind == "workflow":
-            async with self._sessions.exclusive(_log_id(run), create=True, kind=KIND, parent=run) as session:
-                session.append("approval/changing", {"id": approval.id, "seq": record.seq}, status="completed")
+            return None
 
     async def current(self, run: SessionHeader, ids: Sequence[str], *, announced: bool) -> dict[str, Record]:
         """Those of these approvals that the run has asked for, as they stand.

@@ -52,8 +52,10 @@ class TurnHandler:
         session = run.session
         call: TurnRequest = run.args or TurnRequest(session.id, session.header.scope, stream=True)
         call.active, run.args, run.messages = run, call, call.messages
+        is_tidied = session.wake_at is not None and await self._tidy(session)
         if run.claimed:
-            await self._recover(call, run)
+            if not is_tidied:
+                await self._recover(call, run)
             return None
         if call.notice:
             return await self._notify(call, run, call.notice)
@@ -63,9 +65,28 @@ class TurnHandler:
 
     async def abandon(self, run: ActiveRun, reason: ParError) -> None:
         session = run.session
-        if session.turn and (session.turn.status in ("running", "waiting") or session.wake_at is not None):
-            await self._release(session, session.surface.pending)
-            journal.abort_turn(session, None if reason.code == "cancelled" else reason)
+        is_open = session.turn and (session.turn.status in ("running", "waiting") or session.wake_at is not None)
+        if is_open and not await self._tidy(session):
+            await self._abort(session, None if reason.code == "cancelled" else reason)
+
+    async def _abort(self, session: LogicalSession, failure: ParError | None) -> None:
+        """The turn is due until its calls are released, so that a worker makes up for a crash or a failed write."""
+        wake_at: int | None = now_ms()
+        try:
+            if session.surface.pending and session.wake_at is None and not session.header.depth:
+                session.append("worker/woken", {}, wake_at=wake_at)
+                await self._ctx.sessions.flush(session)
+            await self._release(session)
+            wake_at = None
+        finally:
+            journal.abort_turn(session, failure, wake_at)
+
+    async def _tidy(self, session: LogicalSession) -> bool:
+        """Finish what `_abort` has left, if it has."""
+        if is_left := session.wake_at is not None and session.status in ("failed", "cancelled"):
+            await self._release(session)
+            session.append("worker/done", {}, status=session.status)
+        return is_left
 
     async def check(self, tip: SessionTip) -> Sequence[ParError]:
         header = tip.header
@@ -204,6 +225,8 @@ class TurnHandler:
         if turn.status != "completed" and turn.has_input and not is_stale:
             if turn.start.get("deps") and not self._deps_factory(turn):
                 raise _deps_required(session)
+            if turn.status == "running":  # The crash may have come between a call's result and its release.
+                await self._release(session, but_open=True)
             try:
                 await self._continue(call, run, turn)
                 return
@@ -349,13 +372,10 @@ class TurnHandler:
             failure = ParError.wrap(error, "The turn") if isinstance(error, Exception) else None
             if failure:
                 status, fault = "failed", failure.code
-            calls = session.surface.pending
             with suppress(ParError):  # If the log cannot take it, whoever holds the session next repairs it.
                 if failure or not run.suspended:
-                    journal.abort_turn(session, failure)
-                    await self._release(session, calls)
-                    await self._ctx.runs.cancel_children(session)
-                elif not calls:  # Calls that are left stay open, with their approvals, as after a crash.
+                    await self._abort(session, failure)
+                elif not session.surface.pending:  # Calls that are left stay open, with their approvals.
                     journal.end_turn(session, "interrupted", wake_at=_due(call, run))
             raise
         finally:
@@ -373,19 +393,31 @@ class TurnHandler:
                 remedy='Resume it with that, or cancel it, before you send more; on_busy="interrupt" cancels it.',
             )
         if status == "running":
-            await self._release(session, session.surface.pending)
-            await self._ctx.runs.cancel_children(session)
+            await self._release(session)
             journal.end_turn(session, "interrupted")
         session.repair()
 
-    async def _release(self, session: LogicalSession, calls: Sequence[ToolCall]) -> None:
-        """These calls will never finish, so nobody should be asked about them, and no sub-agent should wait."""
-        for call in calls:
+    async def _release(self, session: LogicalSession, *, but_open: bool = False) -> None:
+        """Nobody should be asked about the latest calls any more, and no sub-agent should wait.
+
+        That includes those with a result, which a cancel gives at once.
+        """
+        scope, surface = session.header.scope, session.surface
+        for call in next((each.tool_calls for each in reversed(surface.messages) if each.role == "assistant"), ()):
+            if but_open and call in surface.pending:
+                continue
             if self._ctx.approvals:
-                await self._ctx.approvals.withdraw(call.id, scope=session.header.scope)
-            if self._is_agent(call):
-                with suppress(ParError):  # It may not have begun.
-                    await self._ctx.runs.cancel(child_id(call.id), scope=session.header.scope)
+                await self._ctx.approvals.withdraw(call.id, scope=scope)
+            try:
+                if self._is_agent(call):
+                    child = await self._ctx.sessions.tip(child_id(call.id), scope=scope)
+                    if child.header.parent == session.id:  # A fork has its source's calls.
+                        await self._ctx.runs.cancel(child.header.id, scope=scope)
+            except ParError as error:
+                if error.code != "session_not_found":  # It may not have begun.
+                    raise
+        if not but_open:
+            await self._ctx.runs.cancel_children(session)
 
     def _is_agent(self, call: ToolCall) -> bool:
         return any(agent.as_tool and tool_name(agent.name) == call.name for agent in self._registry.agents.values())

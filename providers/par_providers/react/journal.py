@@ -66,16 +66,15 @@ def end_turn(session: LogicalSession, status: str, *, wake_at: int | None = None
     session.append("turn/end", {"status": status, **more}, status=status, wake_at=wake_at)
 
 
-def abort_turn(session: LogicalSession, error: ParError | None) -> None:
+def abort_turn(session: LogicalSession, error: ParError | None, wake_at: int | None) -> None:
     """End the turn as failed, or without an error as cancelled."""
     if session.turn and session.turn.status == "interrupted":
         session.append("turn/resume", {})
     if error:
-        end_turn(
-            session, "failed", error={"category": error.category, "code": error.code, "message": error.message[:2000]}
-        )
+        facts = {"category": error.category, "code": error.code, "message": error.message[:2000]}
+        end_turn(session, "failed", wake_at=wake_at, error=facts)
     else:
-        end_turn(session, "cancelled")
+        end_turn(session, "cancelled", wake_at=wake_at)
 
 
 def offered_tools(session: LogicalSession) -> set[str]:

@@ -1,20 +1,34 @@
 """All that is done to a run under its lease: advancing it, recovering it, and meeting requests to it."""
 
 import asyncio
+import contextvars
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from par_host import Context, LogicalSession, ParError, SessionEvent, SessionHeader, now_ms
+from par_host import Context, LogicalSession, ParError, SessionEvent, SessionHeader, SessionTip, now_ms
 from par_providers.runs import v1
-from par_providers.runs.active import FINISHED, Key, Kind, Run, cancelled, is_due, is_unfinished, key_of, logger
+from par_providers.runs.active import (
+    FINISHED,
+    Key,
+    Kind,
+    Run,
+    cancelled,
+    current,
+    is_child,
+    is_due,
+    is_unfinished,
+    key_of,
+    logger,
+)
 from par_providers.runs.attempts import SUSPECT_FROM, Attempts
 from par_providers.runs.inbox import Inbox
 from par_providers.runs.live import Live
 
 _PAGE = 256
 _CUT_OFF = ("running", "interrupted")
+_TROUBLE = ("storage_failure", "lease_lost", "seq_conflict", "session_exists", "session_busy")
 _LACKING = ("unknown_", "deps_required")
 
 
@@ -30,16 +44,20 @@ class Holder:
         held: dict[Key, Run],
         live: Live,
         cancel: Callable[..., Awaitable[bool]],
+        wake: Callable[..., Awaitable[bool]],
     ) -> None:
         self._sessions, self._kinds, self._held, self._live, self._cancel = ctx.sessions, kinds, held, live, cancel
-        self._ctx = ctx
+        self._ctx, self._wake = ctx, wake
         self._suspect: Run | None = None
         self.failing: dict[Key, asyncio.Task[None]] = {}
         """Runs whose caller was told of a failure that is not stored yet."""
+        self._doomed: set[Key] = set()
+        """Those of them that must still be ended, unless a caller takes them up first."""
 
     async def advance(self, run: Run, kind: Kind, session: LogicalSession) -> Any:
         """For a caller. What it raises has ended the run too, unless the run is detached."""
         run.hold(session)
+        self._doomed.discard(key_of(session.header))
         try:
             if is_unfinished(session):
                 await self.meet_requests(session)
@@ -54,8 +72,8 @@ class Holder:
             finally:
                 await self._let_go(run)
         finally:
-            if not run.detached and session.seq > run.held_seq:
-                await self._secure(session, key_of(session.header))
+            if run.was_cancelled or (not run.detached and session.seq > run.held_seq):
+                await self._secure(run)
 
     async def recover(self, run: Run, kind: Kind, session: LogicalSession) -> None:
         """For a run that was found due. It stays due until it has gone further, so a crash here loses nothing."""
@@ -78,6 +96,8 @@ class Holder:
             if self._suspect is run:
                 self._suspect = None
             await self._let_go(run)
+            if run.was_cancelled:
+                await self._secure(run)
 
     async def _count(self, run: Run, attempts: Attempts) -> None:
         """Taking up a released run adds nothing to the count. It is noted all the same, so that a crash will."""
@@ -118,15 +138,20 @@ class Holder:
         self._held[key] = run
         self._live.attach(key, run)
         try:
-            return await kind.handler.advance(run)
+            outcome = await kind.handler.advance(run)
+            if session.status == "waiting" and not run.detached:  # If this fails, so does the run.
+                await self._sessions.flush(session)
+            return outcome
         except BaseException as error:
-            run.has_ended = True
+            run.has_ended = run.has_failed = True
             is_cancel = not isinstance(error, Exception)
             is_the_callers = session.seq > run.held_seq and (is_cancel or not run.detached)
             if run.was_cancelled or (is_the_callers and not run.suspended):
-                with suppress(ParError):  # If the log cannot take it, whoever holds the session next ends the run.
+                try:
                     if is_unfinished(session):
                         await self.abandon(session, cancelled() if is_cancel else ParError.wrap(error, "The run"))
+                except ParError as failure:
+                    run.unstored = failure if failure.code in _TROUBLE else None
             raise
         finally:
             run.has_ended, run.messages = True, None
@@ -147,7 +172,20 @@ class Holder:
         run = Run(self._sessions)
         run.hold(session)
         await self.cancel_children(session)
+        was_waiting = session.status == "waiting"
         await kind.handler.abandon(run, reason)
+        if (
+            was_waiting
+            and is_child(header := session.header)
+            and not self._is_ending((header.scope, header.parent or ""))
+        ):
+            await self._sessions.flush(session)
+            await _unless_refused(self._wake(header.id, scope=header.scope))  # Its parent may wait for the same.
+
+    def _is_ending(self, parent: Key) -> bool:
+        """Whether this host holds the parent, and so is ending its children."""
+        run = self._held.get(parent)
+        return self._sessions.get(parent[1], scope=parent[0]) is not None and run in (None, current.get())
 
     async def cancel_children(self, session: LogicalSession) -> None:
         children: set[str] = set()
@@ -160,11 +198,10 @@ class Holder:
             for run in here:
                 run.cancel()
             await asyncio.wait([run.task for run in here])
-        for id in children:
-            with suppress(ParError):  # It may not have begun.
-                child = await self._sessions.tip(id, scope=session.header.scope)
-                if child.header.parent == session.id and is_unfinished(child):  # A fork has its source's events.
-                    await self._cancel(id, scope=session.header.scope)
+        for id in sorted(children):
+            child = await self._find(id, session.header.scope)  # It may not have begun.
+            if child and child.header.parent == session.id and is_unfinished(child):  # A fork has its source's events.
+                await _unless_refused(self._cancel(id, scope=session.header.scope))
 
     async def meet_requests(self, session: LogicalSession, *, took: bool = False) -> bool:
         """For a session that no handler is at work on. Says whether the latest request to cancel ended anything."""
@@ -180,7 +217,9 @@ class Holder:
             elif request.type == "control/append":
                 await _append_once(session, request)
             elif await _is_still_meant(session, request):
-                await self.abandon(session, cancelled())
+                ending = self.abandon(session, cancelled())
+                # Another host may have the handler that this one lacks. A child ends with its parent in any case.
+                await (_unless_refused(ending) if is_child(header) or header.kind in self._kinds else ending)
                 took = True
         await self._sessions.flush(session)
         for inbox in inboxes:
@@ -216,38 +255,68 @@ class Holder:
         elif session.seq > seq:
             self._live.announce(key_of(header))
 
-    async def _secure(self, session: LogicalSession, key: Key) -> None:
+    async def _secure(self, run: Run) -> None:
         """Until a run's end is stored, it looks cut off. So its lease is kept, and no worker can take it up."""
+        session, key = run.session, key_of(run.session.header)
         try:
             await self._sessions.flush(session)
         except ParError as error:
+            run.unstored = error
+        if run.unstored:
+            if not run.suspended and (session.status != "waiting" or run.has_failed):
+                self._doomed.add(key)
             if key not in self.failing:
                 await self._sessions.open(session.id, scope=session.header.scope)
-                self.failing[key] = task = asyncio.create_task(self._store_end(session, error))
+                task = asyncio.create_task(self._store_end(run, key, run.unstored), context=contextvars.Context())
+                self.failing[key] = task
                 task.add_done_callback(lambda _: self.failing.pop(key))
 
-    async def _store_end(self, session: LogicalSession, failure: ParError) -> None:
-        pause, seq = 0.05, session.seq
+    async def _store_end(self, run: Run, key: Key, failure: ParError) -> None:
+        """If the lease is lost with all that was unwritten, the run is ended anew."""
+        session, pause, is_held = run.session, 0.05, True
+        seq, reason = session.seq, cancelled() if run.was_cancelled else failure
         try:
-            while failure.code not in ("lease_lost", "seq_conflict", "session_exists"):
+            while True:
                 await asyncio.sleep(pause := min(pause * 2, 1))
+                if is_held and failure.code in ("lease_lost", "seq_conflict", "session_exists"):
+                    is_held = False
+                    with suppress(ParError):
+                        await self._sessions.close(session)
                 try:
-                    return await self._sessions.flush(session)
+                    async with self._sessions.exclusive(session.id, scope=session.header.scope, wait=0) as again:
+                        is_same = is_held or again.status == "running" or again.seq <= seq
+                        if key in self._doomed and is_same and had_begun(again, seq):
+                            await self.abandon(again, reason)
+                    break
                 except ParError as error:
                     failure = error
+                    if error.code not in _TROUBLE:
+                        return
         finally:
+            self._doomed.discard(key)
             with suppress(ParError):
-                await self._sessions.close(session)
-        while True:  # The lease is lost with all that was unwritten, so the run is ended anew.
-            try:
-                async with self._sessions.exclusive(session.id, scope=session.header.scope, wait=0) as again:
-                    if again.status == "running" and had_begun(again, seq):
-                        await self.abandon(again, failure)
-                return None
-            except ParError as error:
-                if error.code not in ("storage_failure", "session_busy", "lease_lost"):
-                    return None
-            await asyncio.sleep(pause := min(pause * 2, 1))
+                if is_held:
+                    await self._sessions.close(session)
+        with suppress(ParError):  # A deletion of its parent has not seen a session that was never stored.
+            if is_child(header := session.header) and not await self._find(str(header.parent), header.scope):
+                await self._sessions.delete(header.id, scope=header.scope)
+
+    async def _find(self, id: str, scope: str) -> SessionTip | None:
+        try:
+            return await self._sessions.tip(id, scope=scope)
+        except ParError as error:
+            if error.code != "session_not_found":
+                raise
+            return None
+
+
+async def _unless_refused(ending: Awaitable[object]) -> None:
+    """Only what may pass is raised, for the caller to try again."""
+    try:
+        await ending
+    except ParError as error:
+        if error.code in _TROUBLE or error.retryable:
+            raise
 
 
 def make_due(session: LogicalSession, at: int) -> None:

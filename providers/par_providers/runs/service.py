@@ -58,7 +58,7 @@ class Runs:
         self._held: dict[Key, Run] = {}
         self._closed = asyncio.Event()
         self._live = Live(ctx, self._held, lambda run: self._holder.tell(run), lambda: self._finder.interval)
-        self._holder: Holder = Holder(ctx, self._kinds, self._held, self._live, self.cancel)
+        self._holder: Holder = Holder(ctx, self._kinds, self._held, self._live, self.cancel, self.wake)
         self._finder: Finder = Finder(ctx, self._kinds, self._is_here, self._claim, self._deliver)
 
     def bind(self, owner: Context) -> "Runs":
@@ -170,6 +170,8 @@ class Runs:
         if run := self._held.get(key_of(header)):
             run.cancel()
             await asyncio.wait([run.task])
+            if run.cancel_took and run.unstored:
+                raise run.unstored
             if run.cancel_took and not is_unfinished(run.session):
                 return True
         if header.kind not in self._kinds and not is_unfinished(tip):
@@ -184,7 +186,8 @@ class Runs:
         patience = None if is_unfinished(tip) else 1 + 2 * self._finder.interval
         async with self._holder.if_free(header, patience) as session:
             if session:
-                return await self._holder.meet_requests(session)
+                took = is_unfinished(tip) and session.status == "cancelled"  # Another request may have been first.
+                return await self._holder.meet_requests(session, took=took) or took
         if not (box := await inbox.Inbox.read(self._sessions, header)).requests:  # A later run has the lease by now.
             return box.last_cancel_took
         if patience:
@@ -268,7 +271,7 @@ class Runs:
                             yield event
                         continue
                     stop = min(live[0][0] if live else end, cursor + _PAGE)
-                    if not (logged := await self._read(header, cursor, stop)):
+                    if not (logged := await sessions.read(header.id, cursor, stop, scope=header.scope)):
                         live.clear()  # The events before these were never stored.
                         break
                     for each in logged:
@@ -310,12 +313,14 @@ class Runs:
             tasks := _tasks(run for run in kind.runs if run.is_held or not run.detached)
         ):
             await asyncio.wait(tasks, timeout=left)
+        spared = [run for run in kind.runs if run.has_ended]  # They only store their end, so they get one more round.
         while tasks := _tasks(kind.runs):
             for run in kind.runs:
-                run.is_drained = True
-            for task in tasks:
-                task.cancel()
+                if run not in spared:
+                    run.is_drained = True
+                    run.task.cancel()
             await asyncio.wait(tasks, timeout=3)
+            spared = []
 
     async def _look(self, header: SessionHeader, until: Callable[[SessionTip], bool] | None) -> tuple[SessionTip, bool]:
         """Where the run stands, and whether following it ends there."""
@@ -330,16 +335,6 @@ class Runs:
         if not is_over and self._closed.is_set():
             raise _stopping()
         return tip, is_over
-
-    async def _read(self, header: SessionHeader, start: int, stop: int) -> Sequence[SessionEvent]:
-        """While a run lets go of its session, its last events are neither in memory nor yet in the store."""
-        read = partial(self._sessions.read, header.id, start, stop, scope=header.scope)
-        if events := await read():
-            return events
-        ended = [run for kind in self._kinds.values() for run in kind.runs if run.has_ended]
-        if closing := _tasks(run for run in ended if key_of(run.session.header) == key_of(header)):
-            await asyncio.wait(closing)
-        return await read()
 
     async def _answer_begins(self, header: SessionHeader, cursor: int) -> int:
         """What a plugin logs during a model call, such as a title, must not cost a follower the answer's first part."""
@@ -366,7 +361,7 @@ class Runs:
 
     def _spawn(self, run: Run, kind: Kind, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         def forget(task: "asyncio.Task[Any]") -> None:
-            kind.runs.discard(run)
+            del kind.runs[run]
             if not task.cancelled():
                 task.exception()  # Nobody need ask for it, since a failure is in the log.
             if run.is_held:
@@ -379,7 +374,7 @@ class Runs:
         context.run(current.set, run)
         run.task = asyncio.create_task(work, context=context)
         run.task.add_done_callback(forget)
-        kind.runs.add(run)
+        kind.runs[run] = None
         self._finder.start()
         (self._live.listen if run.detached else self._live.listen_soon)()
         return run.task
@@ -410,6 +405,10 @@ class Runs:
                 failure = ParError.wrap(error, "The run")
                 if run.is_held or not (patient and failure.code == "session_busy"):
                     raise failure  # noqa: B904
+            except asyncio.CancelledError:
+                if run.is_drained and not run.is_held:
+                    raise _stopping() from None
+                raise
             await asyncio.sleep(0.01)
 
     def _claim(self, listed: SessionTip) -> "asyncio.Task[bool]":

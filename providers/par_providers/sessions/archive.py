@@ -44,6 +44,15 @@ class Archive:
     def __init__(self, storage: SessionStorage, wait: float) -> None:
         self._storage, self._leases = ScopedStorage(storage), Leases(storage, wait)
         self._live: dict[Key, Session] = {}
+        self._block_of: dict[Key, object] = {}
+        self._closing: dict[Key, asyncio.Task[ParError | None]] = {}
+
+    async def _in_memory(self, key: Key) -> Session | None:
+        """None if the store must be read: the session is not live, or is only kept for a write that has failed."""
+        if key not in self._live and key in self._closing:  # Its last events are on their way.
+            await asyncio.wait([self._closing[key]])
+        live = self._live.get(key)
+        return live if live and (key in self._block_of or not live._writer.in_doubt) else None
 
     async def headers(self, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator[SessionHeader]:
         found = [stored.header async for stored in self._storage.list(scope)]
@@ -62,16 +71,16 @@ class Archive:
 
     async def tip(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> SessionTip:
         scope = await self._scope_of(id, scope)
-        found = self._live.get((scope, id)) or (await self._stored(id, scope))[1]
+        found = await self._in_memory((scope, id)) or await _existing(self._storage.log(id, scope))
         return SessionTip(found.header, found.seq, found.status, found.wake_at)
 
     async def read(
         self, id: str, start: int = 0, stop: int | None = None, *, scope: AnyScope = DEFAULT_SCOPE
     ) -> Sequence[SessionEvent]:
         scope = await self._scope_of(id, scope)
-        if live := self._live.get((scope, id)):
+        if live := await self._in_memory((scope, id)):
             return await live.snapshot_events(start, stop)
-        log, stored = await self._stored(id, scope)
+        stored = await _existing(log := self._storage.log(id, scope))
         stop = stored.seq if stop is None else min(check_seq(stop), stored.seq)
         return await LogReader(log, stored.header).events(check_seq(start), stop)
 
@@ -212,9 +221,7 @@ class Archive:
         if live := self._live.get((log.scope, log.id)):
             with suppress(*() if strict else (ParError,)):
                 await live._writer.flush()
-        if stored := await log.stat():
-            return stored
-        raise not_found(log.id, log.scope)
+        return await _existing(log)
 
     async def _scope_of(self, id: str, scope: AnyScope, *, if_new: str | None = None) -> str:
         """The scope that a caller means, with both names checked. Only `ALL_SCOPES` has to ask the store."""
@@ -224,3 +231,9 @@ class Archive:
         if found := await self._storage.scope_of(id, [key[0] for key in self._live if key[1] == id]) or if_new:
             return found
         raise not_found(id, scope)
+
+
+async def _existing(log: StoredLog) -> StoredSession:
+    if stored := await log.stat():
+        return stored
+    raise not_found(log.id, log.scope)

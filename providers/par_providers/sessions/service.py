@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -59,7 +59,6 @@ class Sessions(Archive):
         self._events, self._wait = events, config.wait
         self._cache = StateCache(config.warm_sessions, config.warm_mb * 2**20)
         self._opening, self._turns = KeyedLock(), KeyedLock()
-        self._block_of: dict[Key, object] = {}
         self._projections: list[Projection[Any]] = []
         self.removal = Removal(self._storage, self._leases, self._live, self._forget)
 
@@ -113,7 +112,7 @@ class Sessions(Archive):
         if (header.scope, header.id) in self._opening and await log.stat():  # Whoever is ahead may wait for long.
             raise taken(header.id)
         try:
-            session = await self._take(log, must_be_new, header, min(self._wait, 1))
+            session = await self._take(log, must_be_new, lambda: header, min(self._wait, 1))
         except ParError as error:
             if error.code == "session_busy":  # Another host is making it.
                 raise taken(header.id) from None
@@ -146,7 +145,6 @@ class Sessions(Archive):
     ) -> AsyncIterator[Session]:
         wait = self._wait if wait is None else wait
         deadline, outer = time.monotonic() + wait, _blocks.get()
-        header: SessionHeader | None
         if id is None and create:
             header = _new_header(None, scope, kind, parent)
             log = self._storage.log(header.id, header.scope, is_new=True)
@@ -155,7 +153,7 @@ class Sessions(Archive):
             scope = await self._scope_of(
                 id, parent.scope if parent else scope, if_new=DEFAULT_SCOPE if create else None
             )
-            log, header = self._storage.log(id, scope), _new_header(id, scope, kind, parent) if create else None
+            log = self._storage.log(id, scope)
         if self._block_of.get(key := (log.scope, log.id)) in outer:
             raise ParError(
                 f"A turn of the session {id!r} was started from inside one of its own, and would wait forever.",
@@ -165,8 +163,8 @@ class Sessions(Archive):
         if not await self._turns.acquire(key, wait):
             raise self._leases.busy(log.id)
         try:
-            check = may_exist if create else must_exist
-            session = await self._take(log, check, header, max(deadline - time.monotonic(), 0))
+            check, new = may_exist if create else must_exist, partial(_new_header, log.id, log.scope, kind, parent)
+            session = await self._take(log, check, new, max(deadline - time.monotonic(), 0))
             self._block_of[key] = block = object()
             _blocks.set((*outer, block))
             try:
@@ -219,8 +217,13 @@ class Sessions(Archive):
         # An extra `close` must not free an `exclusive` block's lease.
         turns_own = own._holders == 1 and own._key in self._block_of
         if not turns_own and (closing := self._let_go(own)):
-            if failure := await asyncio.shield(closing):
-                raise failure
+            try:
+                if failure := await asyncio.shield(closing):
+                    raise failure
+            except asyncio.CancelledError:
+                if own.header.parent and not own._writer.revision:  # Whoever takes its parent next must find it.
+                    await asyncio.wait([closing])
+                raise
         elif own._holders:
             await own._writer.flush()
 
@@ -257,8 +260,13 @@ class Sessions(Archive):
             self._let_go(session)
         await self._leases.settle()
 
-    async def _take(self, log: StoredLog, check: AccessCheck, new: SessionHeader | None, wait: float) -> Session:
-        """Share the live session, or lease and load it. `new` is its header if it does not exist."""
+    async def _take(
+        self, log: StoredLog, check: AccessCheck, new: Callable[[], SessionHeader] | None, wait: float
+    ) -> Session:
+        """Share the live session, or lease and load it.
+
+        `new` makes its header once it is known not to exist, so that it is younger than one that was deleted meanwhile.
+        """
         deadline, key = time.monotonic() + wait, (log.scope, log.id)
         await self._opening.acquire(key, None)  # Those ahead have their own deadlines.
         try:
@@ -268,7 +276,7 @@ class Sessions(Archive):
                 return session
             lease, stored = await self._leases.take(log, check, max(deadline - time.monotonic(), 0))
             try:
-                header = stored.header if stored else new
+                header = stored.header if stored else new() if new else None
                 assert header, "The check refuses a missing session unless it is to be made."
                 reader = LogReader(log, header)
                 state, last = await self._cache.take(stored, reader) if stored else (LogState(), None)
@@ -296,10 +304,13 @@ class Sessions(Archive):
             return None
         session._holders = 0
         del self._live[session._key]
-        return self._leases.tracked(session._writer.close(partial(self._retire, session)))
+        closing = self._closing[session._key] = session._writer.close(partial(self._retire, session))
+        return self._leases.tracked(closing)
 
     async def _retire(self, session: Session) -> None:
         writer = session._writer
+        if self._closing.get(session._key) is asyncio.current_task():
+            del self._closing[session._key]
         if writer.revision and not writer.queue and not writer.lost:
             self._cache.put(CachedState(session.header, writer.revision, session._state, session._last_record))
         await self._leases.release(writer.lease)

@@ -35,7 +35,8 @@ class LogWriter:
         self.lost: ParError | None = None
         """Set once someone else may have written the session. Nothing more can be."""
         self._must_exist = False
-        self._in_doubt = False
+        self.in_doubt = False
+        """Whether the latest write was reported as failed."""
         self._task: asyncio.Task[ParError | None] | None = None
         self._waiters: list[asyncio.Future[ParError | None]] = []
         self._finish: Callable[[], Awaitable[None]] | None = None
@@ -71,13 +72,13 @@ class LogWriter:
         try:
             while not failure and self._has_work():
                 try:
-                    if self._in_doubt:  # Nobody is woken in between, or a store that fails at once would go unheard.
+                    if self.in_doubt:  # Nobody is woken in between, or a store that fails at once would go unheard.
                         await self._resolve_doubt()
                     if self._has_work():
                         await self._write_batch()
                 except Exception as error:
                     failure = ParError.wrap(error, "The session storage", code="storage_failure")
-                    self._in_doubt, self._must_exist = True, False  # a creation that is reported failed is not retried
+                    self.in_doubt, self._must_exist = True, False  # a creation that is reported failed is not retried
                     if failure.code in _FATAL:
                         self.lost = failure
                 waiters, self._waiters = self._waiters, []
@@ -117,7 +118,7 @@ class LogWriter:
             ours = [entry.record for entry in self.queue[: len(landed)]]
             if stored.header == self._header and stored.seq >= self.durable and landed == ours:
                 self._advance(len(landed), stored.revision)
-        self._in_doubt = False  # if it was another's write, the tail check now says so
+        self.in_doubt = False  # if it was another's write, the tail check now says so
 
     def _advance(self, count: int, revision: str) -> None:
         del self.queue[:count]

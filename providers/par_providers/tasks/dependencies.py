@@ -13,10 +13,13 @@ from par_host import (
     SessionService,
     SessionTip,
     Task,
+    now_ms,
 )
 from par_providers.tasks.log import KIND, TaskLog, derived_id
 
 _ENDED = [status for status, targets in TASK_TRANSITIONS.items() if not targets]
+_SECOND_LOOK_MS = 60_000
+"""A deletion that was under way at the registration has not seen it, so a task looks once more after this long."""
 
 
 async def bind(sessions: SessionService, task: Task, id: str, scope: str) -> dict[str, int]:
@@ -54,7 +57,8 @@ async def are_met(sessions: SessionService, session: LogicalSession, log: TaskLo
             return any(outcomes)
         case _ if all_ended:
             return True
-    log.apply(session.append("task/blocked", {"succeeded": news}, status="pending"))
+    wake_at = None if log.has_registered else now_ms() + _SECOND_LOOK_MS
+    log.apply(session.append("task/blocked", {"succeeded": news}, status="pending", wake_at=wake_at))
     return None
 
 

@@ -65,6 +65,8 @@ class Tasks:
             is_same = is_of_call or log.task == Task(**as_logged(task.model_dump(exclude_defaults=True)))
             if not is_same or (conversation and log.ticket != reports.ticket_id(conversation, id)):
                 raise _taken(id)
+            if held := self._sessions.get(id, scope=scope):  # The first submit may not be on disk yet.
+                await self._sessions.flush(held)
         if run_here:
             await self._ctx.runs.adopt(id, scope=scope)
         return log.record

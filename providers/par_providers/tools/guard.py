@@ -92,6 +92,9 @@ class GuardedCall:
         try:
             if result.usage:
                 await self._read_counted()
+        except ParError:  # What a tool reports is most often in the log already, and must not count twice.
+            self._counted = result.usage
+            raise
         finally:  # The tool has run, so its result is logged even under a cancel.
             result = self._finish(result)
         if active := self._active_run():

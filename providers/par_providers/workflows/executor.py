@@ -68,9 +68,12 @@ class StepExecutor:
         if ctx.approvals:
             await ctx.approvals.withdraw(_call_id(session), scope=scope)
         if log.start["kind"] in ("agent", "tool"):  # a tool may be an agent, whose session is named after the call
-            with suppress(ParError):  # it may not have begun
-                turn = conversation_id(session.id if log.start["kind"] == "agent" else _call_id(session))
+            turn = conversation_id(session.id if log.start["kind"] == "agent" else _call_id(session))
+            try:
                 await ctx.agents.cancel(turn, scope=scope)
+            except ParError as error:
+                if error.code in _HOST_TROUBLE:  # Otherwise it has not begun.
+                    raise
         await ctx.runs.cancel_children(session)
         if failure:
             log.finish(session, "failed", error=facts(log.start["path"], failure))

@@ -17,6 +17,7 @@ from par_host import (
     Work,
     WorkflowEnded,
     WorkflowStarted,
+    now_ms,
 )
 from par_host.toolkit import observe
 from par_host.toolkit.json_data import with_decimals
@@ -27,9 +28,11 @@ from par_providers.workflows.executor import StepExecutor
 from par_providers.workflows.interpreter import Frame, Interpreter
 from par_providers.workflows.outcomes import Failed, StepSuspended, facts
 from par_providers.workflows.report import Report
-from par_providers.workflows.run_log import KIND, RunLog, RunLogs
+from par_providers.workflows.run_log import KIND, UNSTORED_START, RunLog, RunLogs
 from par_providers.workflows.step_log import append_end
 from par_providers.workflows.steps import Steps
+
+_CANCELLED = {"status": "cancelled"}
 
 
 @dataclass
@@ -58,6 +61,9 @@ class WorkflowHandler:
                 check_repeat(log, request.start)
             if log.has_ended and not (request.start and log.never_began):
                 return log
+            if log.closing:
+                await self._end(session, log, log.closing)
+                return log
             checking.raise_any(checking.name_faults(log.workflows, ctx))  # A host that lacks one leaves the run be.
             log.latest = session.append("workflow/resume", {}, status="running", wake_at=run.wake_at)
         await run.begin()
@@ -80,15 +86,19 @@ class WorkflowHandler:
         return log
 
     async def abandon(self, run: ActiveRun, reason: ParError) -> None:
-        session, since = run.session, time.perf_counter()
-        if not (log := await self.logs.held(session)).has_ended:
-            await self._close(session, log, reason)
-            await self._ctx.sessions.flush(session)
-            self.logs.keep(log)
-            named = {"workflow": log.start["workflow"], "run_id": session.id, "session_id": session.id}
-            seconds = time.perf_counter() - since
-            self._ctx.events.publish(WorkflowEnded(**named, scope=log.header.scope, status=log.status, seconds=seconds))
-            await self._wake_owner(session)
+        if not (log := await self.logs.held(run.session)).has_ended:
+            failure = {"status": "failed", "error": facts("", reason)}
+            await self._end(run.session, log, _CANCELLED if reason.code == "cancelled" else failure)
+
+    async def _end(self, session: LogicalSession, log: RunLog, end: dict[str, Any]) -> None:
+        since = time.perf_counter()
+        await self._close(session, log, end)
+        await self._ctx.sessions.flush(session)
+        self.logs.keep(log)
+        named = {"workflow": log.start["workflow"], "run_id": session.id, "session_id": session.id}
+        seconds = time.perf_counter() - since
+        self._ctx.events.publish(WorkflowEnded(**named, scope=log.header.scope, status=log.status, seconds=seconds))
+        await self._wake_owner(session)
 
     async def check(self, tip: SessionTip) -> list[ParError]:
         """A run keeps its definitions, so it needs only what their steps name."""
@@ -117,13 +127,17 @@ class WorkflowHandler:
         except asyncio.CancelledError:
             if run.suspended:
                 raise
-            await self._close(session, log, ParError("The run was cancelled.", category="cancelled"))
+            await self._close(session, log, _CANCELLED)
 
-    async def _close(self, session: LogicalSession, log: RunLog, reason: ParError) -> None:
+    async def _close(self, session: LogicalSession, log: RunLog, end: dict[str, Any]) -> None:
+        """The end is announced first, since a run of which some steps are cancelled can never go on."""
+        if end.get("error", {}).get("code") not in UNSTORED_START:
+            log.closing = log.closing or session.append("workflow/closing", end, wake_at=now_ms()).data
+            await self._ctx.sessions.flush(session)
         with suppress(Failed, StepSuspended):
             await self._walk(log, Frame("close", ()))
-        status, outcome = ("cancelled", {}) if reason.code == "cancelled" else ("failed", {"error": facts("", reason)})
-        log.latest = append_end(session, "workflow/end", "", status, outcome)
+        end = log.closing or end
+        log.latest = append_end(session, "workflow/end", "", end["status"], end)
 
     async def _wake_owner(self, session: LogicalSession) -> None:
         """A task that waits has not seen what came of its run."""

@@ -22,6 +22,8 @@ async def resolve(ctx: Context, seen: RunLog, paths: list[str], step: str, actio
                 "workflow/resolve", {"step": path, "action": action}, wake_at=None if header.parent else now_ms()
             )
             await ctx.sessions.flush(run)
+            if header.parent:
+                await ctx.runs.wake(header.id, scope=header.scope)
             if action == "retry":
                 session.append("step/resolved", {}, status="running")
             elif action == "skip":
@@ -30,8 +32,6 @@ async def resolve(ctx: Context, seen: RunLog, paths: list[str], step: str, actio
                 cause = "Its tool was cut off, and the step was resolved as failed."
                 error = ParError(cause, category="external_failure", code="outcome_unknown")
                 log.finish(session, "failed", error=facts(path, error))
-    if header.parent:
-        await ctx.runs.wake(header.id, scope=header.scope)
 
 
 def _path(run: RunLog, paths: list[str], step: str) -> str:

@@ -24,6 +24,7 @@ from par_providers.workflows.outcomes import StepSuspended
 
 KIND = "workflow"
 CACHED_RUNS = 64
+UNSTORED_START = ("storage_failure", "lease_lost")
 _STATES = ("workflow/start", "workflow/resume", "workflow/wait", "workflow/end")
 
 
@@ -37,6 +38,8 @@ class RunLog:
     """The ids of those that its latest wait was for."""
     unfinished: dict[str, Branches] = field(default_factory=dict)
     """What the interpreter keeps between the passes of this host."""
+    closing: dict[str, Any] | None = None
+    """How it is to end, if it was cut off while its steps were being cancelled."""
 
     @classmethod
     def of(cls, header: SessionHeader, events: Sequence[SessionEvent]) -> "RunLog":
@@ -49,6 +52,8 @@ class RunLog:
         for event in events:
             if event.type in _STATES:
                 log.latest = event
+            if event.type in ("workflow/closing", "workflow/end"):
+                log.closing = event.data if event.type == "workflow/closing" else None
             if event.type == "workflow/wait" and "settled" not in event.data:
                 approvals = list(event.data["approvals"])
             elif event.type == "workflow/wait":
@@ -85,7 +90,7 @@ class RunLog:
     def never_began(self) -> bool:
         """Whether it failed because its start could not be stored. A repeat of the request then begins it."""
         error = self.latest.data.get("error") or {}
-        return error.get("step") == "" and error.get("code") in ("storage_failure", "lease_lost")
+        return error.get("step") == "" and error.get("code") in UNSTORED_START
 
     @property
     def wait(self) -> dict[str, Any]:

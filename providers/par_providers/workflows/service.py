@@ -99,7 +99,10 @@ class Workflows:
             if not request.begun.is_set():
                 await self._ended(run_id, scope, task)
         task.add_done_callback(partial(_report, run_id))
-        return await self.status(run_id, scope=scope)
+        run = await self.status(run_id, scope=scope)
+        if held := self._ctx.sessions.get(run_id, scope=run.scope):  # A repeat may have seen what is not yet on disk.
+            await self._ctx.sessions.flush(held)
+        return run
 
     async def resume(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> WorkflowRun:
         scope = (await self.handler.logs.read(run_id, scope)).header.scope
