@@ -1,0 +1,1 @@
+"""A deterministic simulator of several hosts on one store. `python benchmarks/simulate.py` runs it."""
