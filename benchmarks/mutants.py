@@ -35,7 +35,7 @@ KITS = {  # The suite as tests/ adopts it, a `-k` expression that chooses among 
     "Storage": (
         "storage/test_contract.py::TestMemory storage/test_contract.py::TestSqlite",
         "",
-        [P + "storage/memory.py", P + "storage/sqlite/*.py"],
+        [P + "storage/memory.py", P + "storage/sqlite/__init__.py"],
     ),
     "Sessions": ("sessions/test_contract.py::TestLog", "not sqlite", [P + "sessions/*.py"]),
     "SessionQuery": ("queries/test_contract.py::TestQueries", "", [P + "queries/*.py"]),

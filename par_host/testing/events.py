@@ -222,6 +222,7 @@ class EventsContract(ServiceContract):
                 (letter.event.model_dump()["n"], letter.reason, letter.attempts, letter.error)
                 for letter in events.dead_letters()
             ]
+            assert events.published >= count, f"{events.published} of {count} events were counted"
         same(found, lost[-len(found) :], "the dead letters")
 
     @promises(KEPT)

@@ -404,6 +404,8 @@ class SessionQueryContract(Contract):
                     assert (await b.ids("later"), await b.ids(status="old")) == (["new", "s"], []), FRESH
                     assert (await b.query(SumSessions())).stats.turns == 2, FRESH
                     assert len((await b.query(ReadEvents("new"))).items) == 2, FRESH
+                    pages = await b.pages(ListSessions(limit=1))
+                    assert [info.id for page in pages for info in page.items] == ["new", "s"], f"{LISTS}: live pages"
                 finally:
                     b.store.writable.set()
             assert (await b.query(SumSessions())).stats.turns == 2, f"{FRESH}: once flushed, they still count once"

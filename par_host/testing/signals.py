@@ -11,6 +11,7 @@ import pytest
 from par_host import Host, SignalService
 from par_host.testing.agents.rig import promises, same
 from par_host.testing.contract import Contract, service_of
+from par_host.testing.storage.harness import refused
 
 AVAILABLE = "The promise of `available` (it is true where messages reach the other hosts)"
 DELIVERED = "The promise of delivery (while all is well, each subscriber gets each message, whole, once and in order)"
@@ -166,3 +167,12 @@ class SignalsContract(Contract):
         sender.publish("nobody listens", b"")
         _publish(other, "t", b"on")
         await rig.expect(messages, [b"on"], "what came afterwards")
+
+    @promises(STOPPED)
+    async def test_a_stopped_host_takes_no_subscription(self, rig: Hosts) -> None:
+        async with AsyncExitStack() as stack:
+            messages = await rig.subscribed(signals := await rig.signals(stack), "t")
+            _publish(signals, "t")
+            await rig.expect(messages, [], "while it ran")
+        with refused(None, "A subscription that could get nothing must be refused."):
+            await rig.subscribed(signals, "t")

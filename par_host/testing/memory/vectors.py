@@ -41,6 +41,14 @@ class VectorTests(MemoryTests):
             assert await _nearest(await rig.memory("plain"), "drizzle") == "sky", DURABLE
             assert rig.embedder.texts == ["drizzle"], f"{DURABLE}: vectors are stored, not made again"
 
+    async def test_the_nearest_of_many_come_in_order(self, rig: Rig) -> None:
+        async with rig:
+            memory = await rig.memory("plain")
+            await memory.upsert_many(
+                Memory(str(n * 77 % 300), "cat " * 9 + "car " * (n * 77 % 300)) for n in range(300)
+            )
+            assert await found(memory, "kitten", mode="vector") == [*"01234"], NEAREST
+
     async def test_hybrid_joins_both_rankings(self, rig: Rig) -> None:
         async with rig:
             memory = await rig.memory("plain")

@@ -96,6 +96,20 @@ class ListingContract(Contract):
                 assert page == sorted(names)[start : start + 7], "A page must hold the `limit` ids that follow `after`."
                 after = page[-1]
 
+    async def test_a_listing_of_thousands_follows_every_change(self, mount: Table) -> None:
+        async def make(name: str) -> None:
+            await storage.release(await create(storage, name))
+
+        names = [str(n) for n in range(2050)]
+        async with opened(mount) as storage:
+            for start in range(0, len(names), 50):
+                await asyncio.gather(*map(make, names[start : start + 50]))
+            assert await listed(storage) == sorted(names)[:1000], "By default, a page holds the first 1,000 ids."
+            await storage.delete(await take(storage, "998"))
+            await make("997a")
+            for filters in {}, {"scope": "default"}, {"kind": "conversation"}:
+                assert await listed(storage, after="996", **filters) == ["997", "997a", "999"], "A page is out of date."
+
     async def test_a_revision_changes_with_each_append_and_never_repeats(self, mount: Table) -> None:
         async with opened(mount) as storage:
             lease, revisions = await take(storage, "s"), []
