@@ -30,12 +30,15 @@ def call(tool: str, arguments: Any, token: object) -> dict[str, Any]:
             method="notifications/progress", params={"progressToken": token, "progress": 1, "total": 4, "message": "On"}
         )
         link = {"type": "resource_link", "uri": "tiny://link", "name": "link"}
+        sound = {"type": "audio", "mimeType": "audio/wav", "data": "UklGRgAAAABXQVZF"}
         inner = {"type": "resource", "resource": {"uri": "tiny://note", "text": "A note."}}
         file = {
             "type": "resource",
             "resource": {"uri": "tiny://a/b%20c.txt?v=1", "blob": "SGk=", "mimeType": "text/plain"},
         }
-        return {"content": [text("See."), link, inner, file, {"type": "image", "mimeType": "image/png", "data": PNG}]}
+        return {
+            "content": [text("See."), link, inner, file, sound, {"type": "image", "mimeType": "image/png", "data": PNG}]
+        }
     if tool == "ask":
         send(id="form", method="elicitation/create", params={"message": "Who?", "requestedSchema": FORM})
         reply = next(message for message in map(json.loads, sys.stdin) if message.get("id") == "form")

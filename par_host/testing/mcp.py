@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +63,11 @@ class McpContract(ServiceContract):
             f"it gave {shown}"
         )
         same([(it.message, it.fraction) for it in events if it.type == "tool_progress"], [("On", 0.25)], "the progress")
-        file, image = shown.files
-        assert isinstance(file, File) and isinstance(image, Image), f"the files are {shown.files}"
-        same((file.name, await file.read()), ("b c.txt", b"Hi"), "the file")
+        file, sound, image = shown.files
+        assert isinstance(file, File) and isinstance(sound, File) and isinstance(image, Image), (
+            f"the files are {shown.files}"
+        )
+        same((file.name, await file.read(), sound.size), ("b c.txt", b"Hi", 12), "the files")
         same(json.loads((await host.tools.call("mcp__tiny__swap")).content), {"swapped": True}, "a structured result")
         await until(lambda: host.get(McpService).servers()[0].skipped)
         [it] = host.get(McpService).servers()
@@ -106,6 +109,8 @@ class McpContract(ServiceContract):
         mcp = (await rig.started()).get(McpService)
         with refused("unknown_server", "A request to no server"):
             await mcp.resources("absent")
+        with refused("mcp_no_login", "A login to a program") if hasattr(mcp, "logout") else suppress(AttributeError):
+            await mcp.start_login("tiny")
         with refused("mcp_error", "A resource that the server lacks"):
             await mcp.read_resource("tiny", "tiny://absent")
 

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pytest
+
 from par_host import (
     DEFAULT_SCOPE,
     Agent,
@@ -275,7 +277,7 @@ class ProvidersContract(ServiceContract):
     async def test_an_embedding_is_tried_again_only_if_that_may_help_and_not_for_ever(self, rig: Rig) -> None:
         busy = ParError("Later.", code="busy", retryable=True, details={"retry_after": 0})
         async with rig.host() as host:
-            host.providers.register("ruler", Ruler(OSError("down"), busy))
+            host.providers.register("ruler", Ruler(OSError("down"), ParError("Later.", retryable=True), busy))
             with refused("provider_failed", "an embedding from a failing provider"):
                 await host.providers.embed("ruler/m", ["a"])
             same(list((await host.providers.embed("ruler/m", ["a"]))[0]), [1, 1], "the vector after a retry")
@@ -356,6 +358,29 @@ class ProvidersContract(ServiceContract):
                     await ask(request)
                     with refused("unsupported_setting", f"{choice} with {wrong}"):
                         await ask(replace(request, tools=wrong))
+
+    @promises(FITTED)
+    async def test_a_document_that_a_server_refused_goes_as_its_text(self, rig: Rig) -> None:
+        class Taker(Keyed):
+            def takes(self, request: ModelRequest, role: str, media_type: str) -> bool:
+                return request.model_name == "m" and role == "user"
+
+            async def complete(self, request: ModelRequest) -> ModelResponse:
+                sent.append([type(part) for it in request.messages for part in it.content if not isinstance(part, str)])
+                if File in sent[-1]:
+                    raise ParError("No.", code="invalid_request", details={"refused": "image"})
+                return ModelResponse(Message("assistant", (request.messages[0].text,)))
+
+        sent, page = list[Any](), File.from_bytes(b"%PDF-1.4", "application/pdf", name="a.pdf")
+        async with rig.host() as host:
+            host.providers.register("taker", Taker())
+            patch = rig.stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(File, "text", lambda self: asyncio.sleep(0, "Sleet."))  # Reading a PDF needs an extra.
+            inputs: Any = [page, Image("https://example.com/a.png")], "Again."
+            for input in inputs:
+                said = (await host.agents.invoke("a", input, session_id="s", model="taker/m")).text
+                assert "Sleet." in said, f"the model got {said!r}"
+        same(sent, [[File, Image], [Image], [Image]], "the media of each attempt")
 
     @promises(FITTED)
     async def test_files_come_in_a_form_that_the_provider_takes(self, rig: Rig) -> None:

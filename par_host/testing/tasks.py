@@ -83,6 +83,9 @@ class TasksContract(ServiceContract):
                 await host.tasks.cancel("t")
             with refused("request_conflict", "Another task under the same id"):
                 await host.tasks.submit(Task(tool="add", args={"a": 3}), id="t", scope="ana")
+            await host.conversations.create("chat")
+            with refused("request_conflict", "A task under a conversation's id"):
+                await host.tasks.submit(ADD, id="chat")
             await asyncio.gather(*(host.tasks.submit(ADD, id="t", scope="ana") for _ in range(3)))
             ended = await host.tasks.wait("t", scope="ana")
             same(await host.tasks.submit(ADD, id="t", scope="ana"), ended, "a late repeat")
@@ -362,6 +365,7 @@ class TasksContract(ServiceContract):
         guarded = {"input_guardrails": [lambda text: True]}
         async with rig.host(call("begin"), "Begun.", tools=[begin, Work().add], agent=guarded) as host:
             await host.agents.invoke("a", "Go.", session_id="s")
+            same([*await host.runs.check()], [], "the faults of a report that can be made")
         for agent, reports in ({}, 0), ({}, 0), ({}, 0), (guarded, 1):
             pass_time(rig.stack, 2 * 86_400)
             async with rig.hasty("Heard.", tools=[Work().add], agent=agent, worker=True) as host:
@@ -383,3 +387,16 @@ class TasksContract(ServiceContract):
             task = await host.tasks.wait("t", until=["suspended"])
             await host.workflows.resolve(str(task.run_id), task.unresolved[0], "skip")
             same(((await host.tasks.wait("t")).status, work.waits), ("completed", 1), "the end, and the tool's runs")
+
+    @promises(REPORTS)
+    async def test_a_deleted_task_leaves_nothing_unfinished(self, rig: Rig) -> None:
+        async def begin(tool: ToolContext[Any]) -> None:
+            await host.tasks.submit(ADD.model_copy(update={"delay": 10**6}), id="t", report_to=tool)
+
+        async with rig.hasty(call("begin"), "Begun.", tools=[begin, Work().add], worker=True) as host:
+            await host.agents.invoke("a", "Go.", session_id="s")
+            await host.sessions.delete("t")
+            pass_time(rig.stack, 7 * 86_400)
+            while await host.sessions.due():
+                await asyncio.sleep(0.005)
+            same({(await host.sessions.tip(id)).wake_at async for id in host.sessions.ids()}, {None}, "what will wake")

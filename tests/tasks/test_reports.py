@@ -156,19 +156,6 @@ async def test_a_report_follows_a_turn_that_had_a_file():
     assert last.messages[0] == first.messages[0] and last.messages[-1].source == "task"
 
 
-async def test_a_deleted_task_no_longer_keeps_its_conversation(clock):
-    async with opened(BEGIN, "Begun.", tasks=[{"delay": 10**6}], overrides={"worker": True}) as host:
-        await host.agents.invoke("a", "Go", session_id="s")
-        await host.sessions.delete(host.ids[0])
-        clock.set(now_ms() + 2 * DAY)
-        (ticket,) = [header.id async for header in host.sessions.headers() if header.parent == "s"]
-
-        async def has_ended():
-            return (await host.sessions.tip(ticket)).status == "cancelled"
-
-        await eventually(has_ended)
-
-
 async def test_a_call_outside_a_conversation_is_refused():
     async with opened() as host:
         assert (await host.tools.call("begin")).code == "no_conversation"

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from par_host import ToolResult
+from par_host import ToolResult, Turn
 from par_host.testing.agents.rig import Rig, ServiceContract, Work, promises, refused, said, same, until
 from par_host.testing.scripted import ScriptedModel
 
@@ -51,8 +51,12 @@ class ChatTests(ServiceContract):
 
     @promises(BUSY)
     async def test_a_steer_joins_the_turn_once_and_a_refused_message_ends_nothing(self, rig: Rig) -> None:
+        def prepare_turn(turn: Turn) -> None:
+            turn.input = ["Masked." if part == "My secret" else part for part in turn.input]
+
         work, agent = Work(), {"input_guardrails": [lambda text, run: run.agent == "a" and "secret" not in text]}
-        async with rig.host(tools=[work.wait], agent=agent) as other, rig.host(tools=[work.wait], agent=agent) as host:
+        start = partial(rig.host, tools=[work.wait], agent=agent, hooks=[prepare_turn])
+        async with start() as other, start() as host:
             if not hasattr(host.agents, "check_input"):
                 return
             for id, sender in [("here", host), ("there", other)][: 1 + host.signals.available]:
@@ -61,7 +65,7 @@ class ChatTests(ServiceContract):
                 rig.model.script(ScriptedModel.call("wait"), "Both.")
                 first = await host.agents.start("a", "First", session_id=id)
                 await until(lambda: work.waits)
-                await sender.agents.check_input("a", "Fine")
+                await sender.agents.check_input("a", "My secret")
                 with refused("guardrail_tripped", "an interruption with a secret"):
                     await sender.agents.invoke("a", "A secret", session_id=id, on_busy="interrupt")
                 steer = partial(sender.agents.invoke, "a", session_id=id, request_id="r", on_busy="steer")
@@ -98,6 +102,7 @@ class ChatTests(ServiceContract):
             host.tools.register(lambda: None, name="pay", approval=True)
             await host.agents.invoke("a", "Go.", session_id="s", variables={"who": "Ana"}, model="mock/big")
             tip = await host.sessions.tip("s")
+            host.agents.register_deps("a", lambda run: "made")
             notify = partial(host.agents.notify, tip.header, "News.", source="news", about=tip.seq - 1)
             await host.agents.invoke("a", "Pay.", session_id="s", variables={"who": "Ben"})
             with refused("session_busy", "a notice while a turn waits"):
@@ -107,8 +112,8 @@ class ChatTests(ServiceContract):
                 same(await notify(request_id="n"), True, "whether it was taken")
                 same((await (await host.agents.attach("s")).result()).text, "Heard.", "the answer")
             *_, last = rig.model.requests
-            found = last.model, last.instructions, last.messages[-1].text, last.messages[-1].source
-            same(found, ("mock/big", "Serve Ana.", "News.", "news"), "the request")
+            found = last.model, last.instructions, last.messages[-1].text, last.messages[-1].source, last.run.deps
+            same(found, ("mock/big", "Serve Ana.", "News.", "news", "made"), "the request")
             await host.conversations.rewind("s", (await host.conversations.messages("s")).items[0].id)
             same(await notify(request_id="late"), False, "whether a notice about what was rewound was taken")
             await host.sessions.delete("s")

@@ -372,7 +372,10 @@ class RequestTests(ServiceContract):
             same(found, [("later", "queued", "gone", False), *waiting], "the faults")
             fault = RunFault("later", "ana", "job", "queued", "gone", "Gone.", "Add it.")
             same(list(await host.runs.check(scope="ana")), [fault], "the faults of one scope")
-            same({it.id for it in await bare.runs.check()} - {"inner"}, {"later", "outer", "soft", "sound"}, "unserved")
+            same({it.id for it in await bare.runs.check()}, {"later", "outer", "soft", "sound"}, "unserved")
+            await queue(host, "sound", None, scope="ben")
+            await queue(host, "child", None, parent=(await host.sessions.tip("sound", scope="ben")).header)
+            same([it.id for it in await host.runs.check(scope="ben")], ["child", "sound"], "a child and its owner")
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(Checked, "check", lambda self, tip: 1 / 0)
                 same([it.id for it in await host.runs.check(scope="ana")], ["later"], "those whose check raised")

@@ -22,6 +22,7 @@ from par_host.testing.agents.rig import (
     same,
     until,
 )
+from par_host.testing.scripted import ScriptedModel
 
 CALLED = "The promise of calls (a tool gets its arguments and its run, and its value comes back as text)"
 CHECKED = "The promise of checks (the filter and the schema apply to the final name and arguments)"
@@ -36,7 +37,7 @@ class CallTests(ServiceContract):
             return ToolResult(f"{tool.call_id} {tool.deps} {tool.scope} {tool.session_id}", True, "mine")
 
         async with rig.host(tools=[Work().add, peek]) as host:
-            for arguments in ({"a": 1, "b": 2}, '{"a": 3}'):
+            for arguments in ({"a": 1, "b": 2}, '{"a": 3}', MappingProxyType({"a": 3})):
                 same(await host.tools.call("add", arguments), ToolResult("3"), f"the result of {arguments}")
             run = RunContext(await host.sessions.create("s", scope="ana"), scope="ana", deps="db")
             same(await host.tools.call("peek", run=run, call_id="c"), ToolResult("c db ana s", True, "mine"), "seen")
@@ -52,6 +53,7 @@ class CallTests(ServiceContract):
             ({"é": date(2031, 1, 2), 1: None}, None, '{"é":"2031-01-02","1":null}', True),
             (MappingProxyType({"a": SimpleNamespace(b=1)}), None, '{"a":{"b":1}}', True),
             ("x" * 40_000_000, "result_too_large", "did run", False),
+            ("cut \ud83d", None, "cut \\ud83d", False),
             (object(), "invalid_result", "did run", False),
             (ValueError("hush"), "tool_failed", "ValueError", False),
         ]
@@ -87,6 +89,20 @@ class CallTests(ServiceContract):
                     [("c", "begun", None), ("c", "done", 1)],
                     name,
                 )
+
+    @promises(APPROVED)
+    async def test_a_worker_tells_the_model_of_an_expiry(self, rig: Rig) -> None:
+        def pay(amount: "int", tool: "ToolContext[Any]") -> None: ...
+
+        async with rig.hasty(ScriptedModel.call("pay", amount=1), "Too late.", worker=True) as host:
+            host.tools.register(pay, approval=lambda call: call.by_model and ApprovalPolicy(expires_in=60))
+            [asked] = (await host.agents.invoke("a", "Go.", session_id="s")).approvals
+            await host.runs.wake(asked.id, scope=asked.scope)
+            while (await host.sessions.tip(asked.id)).wake_at != asked.expires_at:  # Woken early, it waits on.
+                await asyncio.sleep(0.002)
+            pass_time(rig.stack, 100)
+            await until(lambda: rig.model.requests[1:])
+        assert rig.model.requests[1].messages[-1].is_error, "the model was told of no error"
 
     @promises(APPROVED)
     async def test_a_call_waits_and_runs_only_as_decided(self, rig: Rig) -> None:
@@ -197,7 +213,7 @@ class CallTests(ServiceContract):
 
     @promises(ERRORS)
     async def test_whatever_goes_wrong_is_an_error_result(self, rig: Rig) -> None:
-        async def fail(own: bool) -> None:
+        def fail(own: bool) -> None:
             raise ParError("No stock.", code="sold_out") if own else OSError("down")
 
         async def wrap_tool_call(call: ToolRequest, call_next: Any) -> Any:
