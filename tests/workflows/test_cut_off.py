@@ -1,10 +1,11 @@
 """Steps that the embedded engine cuts off, at a shutdown or a timeout, and what it says of them."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from par_host import RunContext
+from par_host import ParError, RunContext
 from par_host.testing.agents.rig import until
 from par_host.testing.workflows.rig import Rig, echo, flow, hold, states, use
 from support.agents import call
@@ -75,3 +76,31 @@ async def test_an_approval_that_can_no_longer_matter_is_withdrawn_at_once(rig):
     async with rig.host() as host:
         run = await host.workflows.run(flow({"map": ["a", "b", "c"], "each": each, "reduce": "first_success"}))
         assert [each.prompt for each in await host.approvals.list()] == [each.prompt for each in run.approvals] == ["a"]
+
+
+@pytest.mark.real
+async def test_a_cancel_that_is_cut_off_at_any_write_is_finished_or_has_no_effect(rig):
+    for writes in range(50):
+        async with rig.host(mortal=True) as host:
+            await host.workflows.run(flow({"approval": "Go?"}, echo(writes)), run_id=(id := f"r{writes}"))
+            rig.store.writes_left = writes
+            with suppress(ParError):
+                await host.workflows.cancel(id)
+        async with asyncio.timeout(5), rig.host(worker=True) as host:
+            while (await host.sessions.tip(id)).wake_at:
+                await asyncio.sleep(0.005)
+            expected = ("waiting", 1) if not writes else ("cancelled", 0)
+            assert ((await host.workflows.status(id)).status, len(await host.approvals.list())) == expected
+            await host.workflows.cancel(id)
+        if not rig.store.has_crashed:
+            break
+    assert 2 < writes < 49 and not rig.tools.ran
+
+
+async def test_a_step_fails_if_its_waiting_turn_is_cancelled(rig):
+    async with asyncio.timeout(5), rig.host(call("pay", value=1), worker=True) as host:
+        await host.workflows.run(flow({"agent": "a", "prompt": "Go"}), run_id="r")
+        assert await host.agents.cancel(rig.model.requests[0].run.session.id)
+        while (run := await host.workflows.status("r")).status in ("waiting", "running"):
+            await asyncio.sleep(0.005)
+        assert (run.status, len(rig.model.requests), await host.approvals.list()) == ("failed", 1, [])

@@ -251,7 +251,7 @@ class TurnHandler:
         if request["digest"] not in turn.digests:
             cause = f"The request id {name!r} was used with other input, or another agent."
             raise ParError(cause, code="request_conflict", remedy="Give each request an id of its own.")
-        if turn.status == "completed":
+        if turn.status == "completed" or (call.parent and turn.was_called_off):
             return await self._report(call, session, turn)
         if session.turn is None or session.turn.start != start:
             raise ParError(
@@ -400,10 +400,12 @@ class TurnHandler:
     async def _release(self, session: LogicalSession, *, but_open: bool = False) -> None:
         """Nobody should be asked about the latest calls any more, and no sub-agent should wait.
 
-        That includes those with a result, which a cancel gives at once.
+        That includes those with a result, which a cancel gives at once, but not those that a fork has from its source.
         """
         scope, surface = session.header.scope, session.surface
-        for call in next((each.tool_calls for each in reversed(surface.messages) if each.role == "assistant"), ()):
+        since = max(session.header.inherited or 0, session.turn.start if session.turn else 0)
+        own = (each for each, seq in zip(surface.messages[::-1], surface.seqs[::-1], strict=True) if seq >= since)
+        for call in next((each.tool_calls for each in own if each.role == "assistant"), ()):
             if but_open and call in surface.pending:
                 continue
             if self._ctx.approvals:
@@ -411,7 +413,7 @@ class TurnHandler:
             try:
                 if self._is_agent(call):
                     child = await self._ctx.sessions.tip(child_id(call.id), scope=scope)
-                    if child.header.parent == session.id:  # A fork has its source's calls.
+                    if child.header.parent == session.id:  # An import has its source's calls.
                         await self._ctx.runs.cancel(child.header.id, scope=scope)
             except ParError as error:
                 if error.code != "session_not_found":  # It may not have begun.

@@ -36,6 +36,8 @@ class TurnRecord:
     """Those of its latest wait."""
     needs: Sequence[str] = ()
     """The kinds of code that its present agent had."""
+    was_called_off: bool = False
+    """Whether it was cancelled while it waited. Its parent then takes that for its outcome."""
     _goes_on: bool = False
     """Whether the next answer continues one that was cut off."""
 
@@ -68,6 +70,7 @@ class TurnRecord:
             self.has_input |= "regenerates" in data
             self.start, self.agent, self.needs = self.start or data, data["agent"], data.get("needs", ())
         elif kind in ("turn/end", "turn/wait", "turn/resume"):
+            self.was_called_off = self.status == "waiting" and data.get("status") == "cancelled"
             self.end, self.status = data, data.get("status", "waiting" if kind == "turn/wait" else "running")
             self.text = data.get("text", self.text)
             if kind == "turn/wait":
