@@ -127,5 +127,7 @@ def _fits(value: Any, hint: Any) -> bool:
         return all(hasattr(value, name) for name in vars(kind) if name[0] != "_")
     if not isinstance(value, int | float if kind is float else kind):
         return False
+    if len(parts) == 2 and isinstance(value, Mapping):
+        return all(_fits(key, parts[0]) and _fits(item, parts[1]) for key, item in value.items())
     items = value if len(parts) == 1 and isinstance(value, list | tuple | set | dict | str | bytes) else ()
     return all(_fits(item, parts[0]) for item in items)

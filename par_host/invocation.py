@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from par_host.arguments import explained
 from par_host.environment import Environment
 from par_host.errors import CompositionError, Fault, ParError
 from par_host.kernel import mounts
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+@explained
 def printable(text: str) -> str:
     """Foreign text that cannot drive a terminal: carriage returns go, and other controls are spelled out."""
     return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)

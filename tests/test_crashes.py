@@ -225,3 +225,16 @@ async def test_a_kill_leaves_what_sigkill_leaves(compose, request, par_model, mo
     par_model.script(par_model.call("refund", order="7"), "Done.")
     request.getfixturevalue("par_crashes")(ask, shop.check, setup=setup, reset=shop.paid.clear)
     assert found == [real, real] and "tool/call" in real[1] and "tool/result" not in real[1]
+
+
+def test_a_check_that_would_never_run_does_not_pass(par_crashes):
+    def generator(host):
+        yield
+
+    async def scenario(host):
+        await host.tools.call("refund", {"order": "7"})
+
+    with pytest.raises(TypeError, match="must be functions"):
+        par_crashes(scenario, None)
+    with pytest.raises(AssertionError, match="take `yield` out of `check`"):
+        par_crashes(scenario, generator, setup=lambda host: host.tools.register(Shop().refund))

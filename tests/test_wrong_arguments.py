@@ -3,13 +3,16 @@
 import asyncio
 import inspect
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from par_host import File, Host, Image, ParError, toolkit
+from par_host import File, Host, Image, ParError, Usage, UsageRow, printable, toolkit
 from par_host.services import PROTOCOLS, RESTRICTED
 
 WRONG = [None, 7, -1, 2**70, float("nan"), True, "", "\0\ud800", b"x", object(), [object()], {1: object()}]
+VENDOR = toolkit.Vendor("http://127.0.0.1:9/v1", "ACME_API_KEY")
 TREE = {
     "services": {"session_storage": {"use": "memory"}},
     "providers": {"mock": {}},
@@ -63,8 +66,36 @@ async def test_only_a_par_error_leaves_a_service():
         (Image.from_bytes, ["text", "image/png"]),
         (toolkit.decode_text, [None]),
         (toolkit.html_to_text, [None]),
+        (lambda value: Host.from_dict({}, overrides=value), [{1: 2}]),
+        (File.digest_of, ["text"]),
+        (Usage.from_counts, [None]),
+        (Usage.from_counts, [{"cost_nano": "1"}]),
+        (UsageRow.to_csv, [[7]]),
+        (printable, [b"x"]),
+        (toolkit.compatible_provider, ["openai"]),
+        (lambda value: toolkit.compatible_provider(VENDOR, by_host=value), [VENDOR]),
+        (partial(toolkit.classify_http_error, provider="p", secrets=()), ["429", {}, {}]),
+        (partial(toolkit.classify_http_error, provider="p", secrets=()), [429, {}, None]),
+        (partial(toolkit.classify_http_error, provider="p", secrets=()), [429, {}, {"x-should-retry": True}]),
+        (partial(toolkit.wire_ids, own=True), [["id"]]),
     ],
 )
 def test_a_constructor_names_an_argument_of_the_wrong_type(function, arguments):
     with pytest.raises(ParError, match="cannot take this"):
         function(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: toolkit.html_to_text("<p>a", without="[["), "`without` cannot be used"),
+        (lambda: toolkit.html_to_text("<p>a", without="p,"), "`without` cannot be used"),
+        (lambda: File.from_part({"image": "a"}), "no file"),
+        (lambda: File.from_part("text"), "no file"),
+        (lambda: toolkit.compatible_provider(replace(VENDOR, defaults={"typo": 1})), "'typo'"),
+        (lambda: toolkit.compatible_provider(VENDOR, by_host=[replace(VENDOR, defaults={"typo": 1})]), "'typo'"),
+    ],
+)
+def test_a_helper_names_a_wrong_value(call, cause):
+    with pytest.raises(ParError, match=cause):
+        call()

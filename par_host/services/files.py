@@ -158,7 +158,10 @@ class File:
     @classmethod
     def from_part(cls, part: Mapping[str, Any], fetch: Callable[[str], Awaitable[bytes]] | None = None) -> Self:
         """From an event's `{"file": ...}`. `fetch(digest)` gives the bytes."""
-        file = cls(part["media_type"], part["name"], part["size"], part["file"])
+        try:
+            file = cls(part["media_type"], part["name"], part["size"], part["file"])
+        except (LookupError, TypeError):
+            raise _invalid("This part is no file.", "Give one with `file`, `media_type`, `name` and `size`.") from None
         file._content.fetch = fetch
         return file
 
@@ -169,6 +172,7 @@ class File:
         return file
 
     @staticmethod
+    @explained
     def digest_of(data: bytes) -> str:
         return _digest(data, 25)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
+from par_host.arguments import explained
 from par_host.services.files import File
 from par_host.services.files import Image as Image
 
@@ -97,6 +98,7 @@ class Usage:
     """In the currency of the prices, or None if one of them is unknown."""
 
     @classmethod
+    @explained
     def from_counts(cls, counts: Mapping[str, int]) -> "Usage":
         """From the `usage` of a logged event. A count that is missing is 0, and one that is unknown is ignored."""
         tokens: list[Any] = [counts.get(name, 0) for name in cls.TOKENS]

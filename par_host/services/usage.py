@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 from datetime import date
 from typing import Literal, Protocol, TypeAlias
 
+from par_host.arguments import explained
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 
 UsageKey: TypeAlias = Literal["scope", "agent", "model", "day"]
@@ -34,6 +35,7 @@ class UsageRow:
     """None if one of the calls had no price when it was made."""
 
     @classmethod
+    @explained
     def to_csv(cls, rows: Iterable["UsageRow"]) -> str:
         """With a header. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
         text = io.StringIO()

@@ -56,7 +56,12 @@ def html_to_text(html: str, *, without: str = "", paragraphs: bool = False, head
 class _Reader:
     def __init__(self, page: Document, without: str, header_every: int) -> None:
         self._header_every = header_every
-        self._unseen = set(page.select(", ".join(filter(None, (_UNSEEN, _SECOND_COPY, without)))))
+        self._unseen = set(page.select(f"{_UNSEEN}, {_SECOND_COPY}"))
+        try:
+            self._unseen.update(page.select(without) if without else ())
+        except ValueError as error:
+            remedy = 'Give a CSS selector, such as "nav, .ad".'
+            raise ParError(f"`without` cannot be used: {str(error)[:300]!a}.", remedy=remedy) from None
         self._struck = _styled(page, "text-decoration", "line-through", "del, s, strike, [class~=line-through]")
         self._raised = _styled(page, "vertical-align", r"(super|[2-9]\d%)", "sup")
         self._raised |= _styled(page, "font-variant-position", "super")

@@ -230,29 +230,14 @@ async def test_a_drained_sub_agent_and_a_report_that_is_owed():
         ]
 
 
-CLAIMER = """
-from par_host import plugin
-
-@plugin(requires=["sessions"])
-async def reports(ctx):
-    async def work():
-        if session := await ctx.sessions.claim("report"):
-            await ctx.sessions.close(session)
-
-    ctx.on_ready(work)
-"""
-
-
-def test_a_session_that_a_plugin_claims_needs_no_handler(monkeypatch):
-    async def queue(kind):
-        async with Host.from_dict({}) as host, host.sessions.exclusive(kind, create=True, kind=kind) as session:
+@pytest.mark.parametrize(("kind", "code"), [("report", 0), ("schedule", 2)])
+def test_a_missing_handler_is_only_a_warning_for_a_kind_that_a_plugin_may_claim(kind, code):
+    async def queue():
+        async with Host.from_dict({}) as host, host.sessions.exclusive("s", create=True, kind=kind) as session:
             session.append("report/queued", {}, status="queued", wake_at=1)
 
-    Path("claimer.py").write_text(CLAIMER)
-    Path("compose.toml").write_text('[plugins.reports]\nuse = "claimer:reports"\n')
-    monkeypatch.syspath_prepend(Path.cwd())
-    asyncio.run(queue("report"))
-    assert par("check", "--stored").code == 0
-    asyncio.run(queue("orphan"))
-    ran = par("check", "--stored")
-    assert ran.code and "'orphan'" in ran.out and "'report'" not in ran.out
+    Path("compose.toml").write_text("")
+    asyncio.run(queue())
+    ran = par("check", "--stored", "--json")
+    assert ran.code == code
+    assert [(each["code"], each["warning"]) for each in ran.json["stored"]] == [("unknown_run_kind", not code)]

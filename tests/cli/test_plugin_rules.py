@@ -95,3 +95,9 @@ def test_each_entry_point_needs_the_contract_of_its_kind():
 )
 def test_a_contract_that_ran_on_something_else_does_not_count(kind, edits, contract):
     assert probe(kind, "test", *edits)["message"].startswith(f"No {contract} ran on the entry point acme")
+
+
+@pytest.mark.real
+def test_a_skipped_contract_is_named_as_skipped():
+    error = probe("feature", "test", ("tests/test_contract.py", "class Test", "@pytest.mark.skip\nclass Test"))
+    assert error["code"] == "test_skipped"

@@ -209,3 +209,16 @@ async def test_an_import_takes_bytes_and_refuses_what_is_no_text():
             with pytest.raises(ParError) as caught:
                 await host.sessions.import_(wrong)
             assert caught.value.code == "invalid_export"
+
+
+@pytest.mark.parametrize("always", [True, False])
+async def test_false_is_refused_where_every_hook_runs_anyway(always):
+    @plugin(per_run=False)
+    def guard(ctx):
+        @ctx.hooks.add(always=always)
+        async def prepare_turn(turn): ...
+
+    agent = {"model": "mock/echo", "options": {"guard": False}}
+    tree = {"providers": {"mock": {}}, "plugins": {"guard": {"use": guard}}, "agents": {"a": agent}}
+    async with Host.from_dict(tree) as host:
+        assert [fault.code for fault in await host.agents.check("a")] == ["invalid_options"] * always

@@ -157,7 +157,15 @@ async def test_records_of_format_1_load():
 
 @pytest.mark.parametrize(
     "damage",
-    [{"surface": [10**6]}, {"surface": [-1]}, {"surface": [0]}, {"surface": 7}, {"turn": {"x": 1}}, {"requests": 7}],
+    [
+        {"surface": [10**6]},
+        {"surface": [-1]},
+        {"surface": [0]},
+        {"surface": 7},
+        {"turn": {"x": 1}},
+        {"turn": {"usage": 7}},
+        {"requests": 7},
+    ],
 )
 async def test_a_damaged_checkpoint_is_reported_with_its_place(damage):
     async with (rig := make_rig()) as sessions:

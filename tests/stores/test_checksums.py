@@ -1,6 +1,7 @@
 """A change to a database's row is noticed, even where it leaves a valid event."""
 
 import asyncio
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from par_host import ALL_SCOPES, Host, ParError, RecordBatch, SessionHeader
 from par_host.toolkit import checksums
 from stores.behind import host_on, sql
 from support.agents import failing
+from support.cli import par
 
 databases = pytest.mark.parametrize(
     "new_store", ["sqlite", pytest.param("postgres", marks=pytest.mark.real)], indirect=True
@@ -77,3 +79,12 @@ async def test_verify_names_the_events_that_the_release_stored():
             new = session.append("test/note", {})
         found = await host.sessions.verify("chat", scope=ALL_SCOPES)
         assert (found, found.unchecked) == ([], [*range(new.seq)])
+
+
+def test_the_command_says_which_events_it_cannot_vouch_for():
+    shutil.unpack_archive(Path(__file__).parents[1] / "formats/v1/sqlite/files.zip", ".par")
+    Path("compose.toml").write_text("")
+    ran = par("sessions", "verify", "chat")
+    assert ran.code == 0
+    assert re.search(r"chat: no checksum on \d+ events from seq 0 to \d+", ran.err)
+    assert "checksum" not in par("sessions", "verify", par("sessions", "fork", "chat").out.strip()).err

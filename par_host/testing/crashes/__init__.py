@@ -35,6 +35,8 @@ class Crashes:
     ) -> list[str]:
         """Give the points that were tried, or raise an `AssertionError` that names the first one to fail."""
         __tracebackhide__ = True
+        if not (callable(scenario) and callable(check)):
+            raise TypeError("`scenario` and `check` must be functions that take a host.")
         model = Understudy(self.model)
 
         def attempt(point: str | None = None, worker_first: bool = False) -> Life:

@@ -105,6 +105,8 @@ class Life:
     async def _call(self, name: str, step: Step, host: Host) -> object:
         self._doing = f"{name} had not returned"
         result = step(host) if step else None
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise TypeError(f"A generator does nothing when it is called, so take `yield` out of {name}.")
         return await result if inspect.isawaitable(result) else result
 
     async def _settle(self) -> None:

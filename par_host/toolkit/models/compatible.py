@@ -6,17 +6,23 @@ from typing import Any
 
 from pydantic import create_model
 
-from par_host import Context, ModelProvider, Plugin, plugin
+from par_host import Context, ModelProvider, ParError, Plugin, plugin
+from par_host.arguments import explained
 from par_host.toolkit.models.clients import OpenAIClient, OpenAIConfig
 from par_host.toolkit.models.vendor import Vendor
 
 
+@explained
 def compatible_provider(vendor: Vendor, *, by_host: Sequence[Vendor] = ()) -> Plugin:
     """The plugin for an entry point in `par_host.providers`.
 
     Args:
         by_host: Vendors that take the place of `vendor` when `base_url` is on one of their hosts.
     """
+    for key in (key for each in (vendor, *by_host) for key in each.defaults):
+        if key not in OpenAIConfig.model_fields:
+            cause = f"A vendor's `defaults` has {key!r}, which is no key of a provider."
+            raise ParError(cause, remedy=f"Use these: {', '.join(OpenAIConfig.model_fields)}.")
 
     async def provider(ctx: Context, config: OpenAIConfig) -> AsyncIterator[ModelProvider]:
         chosen = next((other for other in by_host if other.owns(config.base_url or vendor.url)), vendor)

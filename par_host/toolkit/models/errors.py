@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from par_host import Image, ModelRequest, ParError
+from par_host.arguments import explained
 from par_host.errors import ErrorCategory
 from par_host.toolkit.wire_json import dumps, loads, well_formed
 
@@ -102,6 +103,7 @@ _FIELDS_OF_SETTING = {
 }
 
 
+@explained
 def classify_http_error(
     status: int | None, body: object, headers: Mapping[str, str], *, provider: str, secrets: Iterable[str]
 ) -> ParError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from string import ascii_letters, digits
 
 from par_host import File, Message, ToolCall
+from par_host.arguments import explained
 from par_host.toolkit.wire_json import dumps, is_object
 
 NO_ANSWER = "(no answer)"
@@ -80,6 +81,7 @@ def ending(wire_id: str) -> bytes:
     return dumps(wire_id) + b"}"
 
 
+@explained
 def wire_ids(calls: Sequence[ToolCall], *, own: bool, taken: Container[str] = (), form: str = ".+") -> list[str]:
     """An id for each call, none repeated or `taken`: the provider's `own` if it has that `form`, else a derived one."""
     ids: list[str] = []

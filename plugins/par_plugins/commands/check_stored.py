@@ -1,13 +1,11 @@
 """`par check --stored`: the stored runs that the composition could not continue."""
 
-import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from par_host import Invocation, Mount, ParError, RunFault, printable
+from par_host import Invocation, ParError, RunFault, printable
 from par_host.toolkit import without_migration
 from par_plugins.commands.shell.terminal import count, note
 
@@ -26,9 +24,6 @@ async def run(invocation: Invocation, failure: ParError | None) -> tuple[Sequenc
                 remedy = "Enable [services.runs], with an implementation that has `check`."
                 raise ParError("This composition cannot check stored runs.", category="unsupported", remedy=remedy)
             faults = await host.runs.check()
-            unhandled = {fault.kind for fault in faults if fault.code == "unknown_run_kind"}
-            claimed = {kind for kind in unhandled if any(_claims(mount, kind) for mount in host.mounts)}
-            faults = [fault for fault in faults if fault.code != "unknown_run_kind" or fault.kind not in claimed]
     except ParError as error:
         if failure:
             note("The stored runs were not checked.")
@@ -41,17 +36,6 @@ async def run(invocation: Invocation, failure: ParError | None) -> tuple[Sequenc
             "An application that registers agents, tools or hooks in Python calls `host.runs.check()` itself.",
         )
     return faults, failure
-
-
-def _claims(mount: Mount, kind: str) -> bool:
-    """Whether a plugin takes such sessions with `sessions.claim`. No background work runs here, so its source tells."""
-    module = inspect.getmodule(inspect.unwrap(mount.plugin.function)) if mount.plugin else None
-    if not (name := getattr(module, "__file__", None)):
-        return False
-    files = Path(name).parent.rglob("*.py") if Path(name).stem == "__init__" else [Path(name)]
-    source = "".join(file.read_text(encoding="utf-8", errors="replace") for file in files if file.is_file())
-    named = f'"{kind}"' in source or f"'{kind}'" in source or kind in (mount.name, *dict(mount.config or {}).values())
-    return named and "sessions.claim(" in source
 
 
 def as_json(invocation: Invocation, faults: Sequence[RunFault] | None) -> dict[str, Any]:

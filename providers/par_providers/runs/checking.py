@@ -10,6 +10,7 @@ from par_providers.runs.active import Key, Kind, is_child, is_unfinished, key_of
 from par_providers.runs.holder import no_handler
 
 _DAMAGED = ("session_corrupt", "unsupported_format")
+_BUILT_IN = ("approval", "conversation", "schedule", "task", "task_report", "workflow")
 _PAGE = 256
 
 
@@ -55,7 +56,7 @@ class StoreCheck:
             if not await self._goes_on(tip):
                 return ()
             if (kind := self._kinds.get(header.kind)) is None:
-                return [no_handler(header.kind)] if await self._is_run(tip) else ()
+                return [_unhandled(tip)] if await self._is_run(tip) else ()
             if damage := await self._sessions.verify(header.id, scope=header.scope):
                 remedy = "Copy what is readable with `par sessions verify --salvage`, or restore it from a backup."
                 return [ParError(f"Its log is damaged: {damage[0].cause}", code="session_corrupt", remedy=remedy)]
@@ -118,6 +119,15 @@ def _may_go_on(tip: SessionTip) -> bool:
     if tip.status == "interrupted" and is_child(tip.header):
         return True
     return tip.wake_at is not None or tip.status not in ("completed", "failed", "cancelled", "interrupted", "kept")
+
+
+def _unhandled(tip: SessionTip) -> ParError:
+    """No log tells a plugin's run from a session that it takes with `sessions.claim`, which needs no handler."""
+    error = no_handler(tip.header.kind)
+    if tip.header.kind not in _BUILT_IN:
+        error.details = {"warning": True}
+        error.remedy += " Nothing is missing if a plugin takes them with `sessions.claim`."
+    return error
 
 
 def _fault(tip: SessionTip, error: ParError) -> RunFault:

@@ -111,7 +111,9 @@ class LogReader:
     def _checking(self, seq: int) -> Iterator[None]:
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ParError) as error:
+            if isinstance(error, ParError) and error.code != "invalid_input":
+                raise
             raise self._damage(seq, f"its checkpoint cannot be used ({type(error).__name__}: {error})") from error
 
     def _damage(self, seq: int, cause: str) -> ParError:

@@ -110,8 +110,10 @@ class _Tally:
                 self._promises[item.nodeid] = f"{item.parent.nodeid}::{item.originalname}"
 
     def pytest_collectreport(self, report: Any) -> None:
+        # A contract reports a skip as a failure.
+        is_skip = report.skipped or (isinstance(report.longrepr, str) and "skipped test has failed" in report.longrepr)
         if not report.passed:
-            (self.failed if report.failed else self.skipped).append(report.nodeid)
+            (self.skipped if is_skip else self.failed).append(report.nodeid)
         if report.failed and not self.first_cause:
             self.first_cause = getattr(getattr(report.longrepr, "reprcrash", None), "message", "").partition("\n")[0]
 
@@ -141,7 +143,8 @@ def test(name: str) -> dict[str, Any]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Host, "start", watched)
         code = pytest.main([*options, *in_this_process], plugins=[tally])
-    if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+    has_only_skips = code == pytest.ExitCode.TESTS_FAILED and tally.skipped and not tally.failed
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) and not has_only_skips:
         cause = f"Tests failed: {_some(tally.failed)}." if tally.failed else "pytest could not run the tests."
         remedy = "Mend what pytest's output names. Packages that only tests need belong in the extra `test`."
         if tally.first_cause and "ModuleNotFoundError" not in tally.first_cause:
