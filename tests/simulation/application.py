@@ -65,7 +65,6 @@ def equip(ctx, world, node):
         return await act(key, tool, SLOW, has_effect=False)
 
     async def poison(key: str) -> str:
-        world.promises.is_poisoned = True
         await world.die(node)
 
     register = partial(ctx.tools.register, parameters=KEY)

@@ -1,6 +1,8 @@
 """The world outside the hosts. It uses only the public API, and knows only what it was told."""
 
 import asyncio
+import math
+from dataclasses import replace
 from functools import cached_property
 
 from par_host import ParError, Schedule, ScheduleService, Task
@@ -30,10 +32,10 @@ class Client:
             first = self.steps[0][0]
             self.steps = (("refund" if job.kind == "schedule" else AGENTS.get(first, first),),)
         self.model_errors, self.had_model_error = [], False
-        self.began_at = self.ended_at = None
+        self.began_at = self.asked_at = self.ended_at = math.inf
         self.tries, self.is_acknowledged = 0, False
-        self.given_up = None
-        """The host that told it of a failure which it did not try again."""
+        self.failures = []
+        """The host and the error of each try that failed."""
 
     @cached_property
     def workflow(self):
@@ -58,7 +60,7 @@ class Client:
         world.tally[job.kind] += 1
         self.began_at = world.clock.now
         while True:
-            self.tries += 1
+            self.tries, self.asked_at = self.tries + 1, world.clock.now
             try:
                 world.note(node, "is asked for", self.name, job.kind, self.id)
                 await world.ask(node, self._request)
@@ -66,15 +68,17 @@ class Client:
                 break
             except FAILURES as error:
                 world.note(node, self.name, "failed:", getattr(error, "code", repr(error)))
-                if not job.retries or self.tries == 3 or world.promises.is_unwanted(self):
-                    world.promises.failed(self, node, error)
-                    break
-            await asyncio.sleep(0.1 * self.tries**2)
-            node = await world.node_at(job.host + self.tries)
-        self.ended_at = world.clock.now
+                self.failures.append((node, error))
+            if job.retries and self.tries < 3:
+                await asyncio.sleep(0.1 * self.tries**2)
+                node = await world.node_at(job.host + self.tries)
+            if not job.retries or self.tries == 3 or world.history.requests_to(self, "cancel", "delete", "erase"):
+                world.promises.failed(self)
+                break
         if job.kind == "schedule":
             await asyncio.sleep(3)
             await self._unschedule()
+        self.ended_at = world.clock.now
 
     async def _request(self, host):
         kind, scope, name = self.job.kind, self.job.scope, self.name
@@ -104,19 +108,28 @@ class Client:
                     raise
 
         await insist(self.world, self.job.host, remove)
-        self.ended_at = self.world.clock.now
 
     async def disturb(self, fault):
-        """Cancel, delete or erase this job, from any host."""
+        """Cancel, delete or erase this job, from any host. A client that retries repeats an erase that has failed."""
+        while not await self._disturb(fault) and fault.kind == "erase" and self.job.retries:
+            fault = replace(fault, seconds=0)
+            await asyncio.sleep(1)
+
+    async def _disturb(self, fault):
         world, scope, kind = self.world, self.job.scope, self.job.kind
         if kind == "schedule" and fault.kind != "erase":
-            return
+            return True
         node = await world.node_at(world.random.randrange(3))
-        request = world.promises.requested(fault.kind, scope, None if fault.kind == "erase" else self.id)
+        request = world.history.requested(fault.kind, scope, None if fault.kind == "erase" else self.id)
 
         async def call(host):
             if fault.kind == "erase":
                 outcome = await host.erase(scope)
+            elif fault.kind == "cancel_child":
+                own = world.disk.has(f'"{self.name}', scope)
+                headers = [world.disk.sessions[id].header for id in own]
+                child = next((it for it in reversed(headers) if it.kind == "conversation" and it.depth), None)
+                outcome = child and await host.agents.cancel(child.name, scope=scope)
             elif fault.kind == "delete":
                 outcome = await host.sessions.delete(self.id, scope=scope)
             else:
@@ -128,8 +141,9 @@ class Client:
         try:
             await world.ask(node, call, fault.seconds or None)
         except FAILURES as error:
-            world.note(node, fault.kind, self.id, "failed:", getattr(error, "code", repr(error)))
+            world.note(node, fault.kind, self.id, "failed:", repr(error))
         request.ended_at = world.clock.now
+        return request.is_granted
 
 
 class Attendant:

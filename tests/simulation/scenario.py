@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
+SCOPES = ("ana", "ben")
 TOOLS = ("refund", "refund", "lookup", "slow", "report", "gated", "gated", "clerk", "manager")
 """`refund` and `slow` have effects, `lookup` and the slow `report` are idempotent, and `gated` needs approval.
 `clerk` is a sub-agent that refunds, and `manager` one whose refund needs approval."""
 FAULTS = ("kill", "kill", "kill_later", "drain", "drain", "failed_write", "failed_write", "lost_ack", "outage")
-FAULTS += ("lapse", "model_error", "cancel", "cancel", "delete", "erase", "erase")
+FAULTS += ("lapse", "model_error", "cancel", "cancel", "cancel_child", "delete", "erase", "erase")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ tools = st.integers(0, 199).flatmap(
 jobs = st.builds(
     Job,
     st.sampled_from(("invoke",) * 4 + ("start",) * 4 + ("workflow",) * 3 + ("task", "task", "tool_task", "schedule")),
-    st.sampled_from(("ana", "ben")),
+    st.sampled_from(SCOPES),
     st.sampled_from((0, 0, 1)),
     st.integers(0, 2),
     st.sampled_from((0, 0.01, 0.1, 0.6, 2)),

@@ -82,11 +82,11 @@ class Connection(SignalHub):
             return False
         self.broken[fault] = until, True
         self.world.note(self.node, fault)
-        self.world.storage_failed_at = self.world.clock.now
         return True
 
-    def _fail_on(self, fault):
+    def _fail_on(self, fault, scope=None):
         if self.broken and self._strikes(fault):
+            self.world.history.storage_failed(scope)
             raise ParError("The disk is full.", code="storage_failure", retryable=True, remedy="Try again.")
 
     async def _travel(self):
@@ -139,14 +139,14 @@ class Connection(SignalHub):
         luck = self.world.random.random()
         await asyncio.sleep(luck / 200 if luck < 0.98 else 0.2)
         await self.world.point(self.node, scope)
-        self._fail_on("outage")
-        self._fail_on("failed_write")
+        self._fail_on("outage", scope)
+        self._fail_on("failed_write", scope)
         if self.disk.leases.get(lease.session_id, [None])[0] is not lease:
             raise lease_lost(lease.session_id)
         outcome = change()
         await self.world.point(self.node, scope)
         await asyncio.sleep(0.001)
-        self._fail_on("lost_ack")
+        self._fail_on("lost_ack", scope)
         return outcome
 
     async def append(self, lease, batch):
@@ -175,6 +175,8 @@ class Connection(SignalHub):
 
         def change():
             self.world.note(self.node, "deletes", id)
+            if id in disk.sessions:
+                self.world.history.deleted(disk.sessions[id].header)
             for table in disk.sessions, disk.records, disk.due:
                 table.pop(id, None)
 

@@ -1,16 +1,20 @@
 """One run of a scenario: the hosts, their lives, and the faults that strike them."""
 
 import asyncio
+import contextvars
 import json
 import logging
 import random
 from collections import Counter
 
 from par_host import ParError
+from par_host.toolkit import ScopedStorage
 from simulation.application import make_host
 from simulation.clients import Attendant, Client, Died
 from simulation.clock import Process, simulated
+from simulation.history import History
 from simulation.promises import Promises, Violation
+from simulation.scenario import SCOPES
 from simulation.store import Connection, Disk
 
 LIMIT = 600
@@ -25,7 +29,6 @@ class Node:
         self.process = Process(world.clock, f"host{place}/{len(world.lives)}")
         self.store, self.host = Connection(world, self), None
         self.is_up = self.is_stopping = False
-        self.lapsed_at = None
         self.answers = []
 
 
@@ -38,10 +41,12 @@ class World:
         self.clients = [Client(self, number, job) for number, job in enumerate(scenario.jobs)]
         self.tools = {tool for client in self.clients for step in client.steps for tool in step}
         self.has_schedules = any(job.kind == "schedule" for job in scenario.jobs)
+        self.history = History(clock, self.clients)
         self.promises, self.attendant = Promises(self), Attendant(self)
         self.nodes, self.lives, self.errands, self.armed = {}, [], [], []
         self.tally = Counter()
-        self.storage_failed_at = self.cut_off_at = -1
+        self._context = contextvars.copy_context()
+        """What a fault sets off must not inherit the context of the run that it strikes."""
 
     def note(self, node, *words):
         if self.trace is not None:
@@ -64,7 +69,7 @@ class World:
 
     def errand(self, work):
         """Something that the outside world does. The run is not over until all have ended."""
-        self.errands.append(self.outside.create_task(work))
+        self.errands.append(self.outside.create_task(work, context=self._context.copy()))
 
     async def main(self):
         self.boot(0)
@@ -93,7 +98,7 @@ class World:
             await node.host.start()
             node.is_up = True
 
-        node.process.create_task(start()).add_done_callback(lambda task: task.result())
+        node.process.create_task(start(), context=self._context.copy()).add_done_callback(lambda task: task.result())
 
     async def node_at(self, place):
         """Starting a host is the dearest part of a run, so one is started only when it is needed."""
@@ -109,7 +114,7 @@ class World:
 
     async def sound_node(self, place):
         """A host that has lost a lease goes by its memory of that session, until its next write fails."""
-        while (node := await self.node_at(place)).lapsed_at is not None and self.clock.now < node.lapsed_at + 5:
+        while self.history.is_unaware(node := await self.node_at(place)):
             await asyncio.sleep(0.5)
             place += 1
         return node
@@ -157,11 +162,12 @@ class World:
         elif fault.kind == "drain":
             self.errand(self.drain(node, fault.seconds))
         elif fault.kind == "lapse":
-            node.lapsed_at = self.storage_failed_at = self.cut_off_at = self.clock.now
+            held = [id for id, line in self.disk.leases.items() if line[0].owner is node.store]
+            self.history.lapsed(node, [scope for scope in SCOPES if any(_is_in(id, scope) for id in held)])
             self.disk.revoke(node.store, waiting_too=False)
         elif fault.kind == "model_error":
             client.model_errors.append(fault.seconds + 0.1)
-        elif fault.kind in ("cancel", "delete", "erase"):
+        elif fault.kind in ("cancel", "cancel_child", "delete", "erase"):
             self.errand(client.disturb(fault))
         else:
             node.store.broken[fault.kind] = self.clock.now + fault.seconds, False
@@ -170,8 +176,8 @@ class World:
         if node.process.is_alive:
             self.note(node, "ends")
             node.process.is_alive = node.is_up = False
-            self.cut_off_at = self.clock.now
-            self.promises.deaths += 1
+            self.history.cut_off()
+            self.history.kills += not node.is_stopping
             self.disk.revoke(node.store, waiting_too=True)
             for answer in node.answers:
                 if not answer.done():
@@ -194,7 +200,8 @@ class World:
     async def drain(self, node, seconds):
         await asyncio.sleep(seconds / 3)
         if node.is_up:
-            node.is_up, node.is_stopping, self.cut_off_at = False, True, self.clock.now
+            node.is_up, node.is_stopping = False, True
+            self.history.cut_off()
             self.note(node, "drains")
             try:
                 await self.ask(node, lambda host: host.close())
@@ -202,6 +209,10 @@ class World:
                 self.note(node, "stopped with", repr(error))
             await asyncio.sleep(0.01)
             self.kill(node, 0.1)
+
+
+def _is_in(key, scope):
+    return key.endswith(ScopedStorage.key("any", scope)[-16:])
 
 
 def _gist(data):

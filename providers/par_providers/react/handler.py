@@ -75,6 +75,9 @@ class TurnHandler:
         try:
             if session.surface.pending and session.wake_at is None and not session.header.depth:
                 session.append("worker/woken", {}, wake_at=wake_at)
+            if _latest_calls(
+                session
+            ):  # If the lease is lost, this fails, and spares what its new holder has asked for.
                 await self._ctx.sessions.flush(session)
             await self._release(session)
             wake_at = None
@@ -403,9 +406,7 @@ class TurnHandler:
         That includes those with a result, which a cancel gives at once, but not those that a fork has from its source.
         """
         scope, surface = session.header.scope, session.surface
-        since = max(session.header.inherited or 0, session.turn.start if session.turn else 0)
-        own = (each for each, seq in zip(surface.messages[::-1], surface.seqs[::-1], strict=True) if seq >= since)
-        for call in next((each.tool_calls for each in own if each.role == "assistant"), ()):
+        for call in _latest_calls(session):
             if but_open and call in surface.pending:
                 continue
             if self._ctx.approvals:
@@ -463,6 +464,15 @@ async def _within(agent: Agent, loop: Loop) -> RunResult[Any]:
             code="run_timeout",
             remedy="Raise its timeout, or resume the session.",
         ) from None
+
+
+def _latest_calls(session: LogicalSession) -> Sequence[ToolCall]:
+    """Those of the latest turn's last answer. A fork has none of its source's."""
+    surface, since = session.surface, max(session.header.inherited or 0, session.turn.start if session.turn else 0)
+    for message, seq in zip(reversed(surface.messages), reversed(surface.seqs), strict=True):
+        if message.role == "assistant" and seq >= since:
+            return message.tool_calls
+    return ()
 
 
 def _due(call: TurnRequest, run: ActiveRun) -> int | None:

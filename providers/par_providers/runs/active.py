@@ -82,10 +82,12 @@ class Run:
         """Whether a caller has started it afresh, and it has not yet been made durable by `begin`."""
         self.only_continues = False
         """Whether it is to do nothing if the run has ended while it waited for the lease."""
-        self.is_held = self.has_ended = self.has_failed = self.has_requests = self.is_drained = False
+        self.is_held = self.has_ended = self.has_requests = self.is_drained = False
         self.was_cancelled = False
         """Whether someone has asked for its end."""
         self.held_seq = self.held_at = 0
+        self.is_stored = False
+        """Whether its wait is durable, so that its caller must hear of that, whatever fails afterwards."""
         self.unstored: ParError | None = None
         """Why its last events could not be stored, if so."""
         self.has_attempts = False

@@ -51,14 +51,15 @@ class Holder:
         self._suspect: Run | None = None
         self.failing: dict[Key, asyncio.Task[None]] = {}
         """Runs whose caller was told of a failure that is not stored yet."""
-        self._doomed: set[Key] = set()
-        """Those of them that must still be ended, unless a caller takes them up first."""
+        self._doomed: dict[Key, tuple[int, ParError]] = {}
+        """Those of them that may have no end in their log yet, with its length at the failure, and the reason."""
 
     async def advance(self, run: Run, kind: Kind, session: LogicalSession) -> Any:
         """For a caller. What it raises has ended the run too, unless the run is detached."""
         run.hold(session)
-        self._doomed.discard(key_of(session.header))
         try:
+            if self._doomed:
+                await self._end_doomed(session)
             if is_unfinished(session):
                 await self.meet_requests(session)
                 if session.status in _CUT_OFF and (attempts := await Attempts.read(session)).in_all:
@@ -141,15 +142,18 @@ class Holder:
             outcome = await kind.handler.advance(run)
             if session.status == "waiting" and not run.detached:  # If this fails, so does the run.
                 await self._sessions.flush(session)
+                run.is_stored = True
             return outcome
         except BaseException as error:
-            run.has_ended = run.has_failed = True
+            run.has_ended = True
             is_cancel = not isinstance(error, Exception)
             is_the_callers = session.seq > run.held_seq and (is_cancel or not run.detached)
             if run.was_cancelled or (is_the_callers and not run.suspended):
                 try:
                     if is_unfinished(session):
-                        await self.abandon(session, cancelled() if is_cancel else ParError.wrap(error, "The run"))
+                        await self.abandon(
+                            session, cancelled() if is_cancel or run.was_cancelled else ParError.wrap(error, "The run")
+                        )
                 except ParError as failure:
                     run.unstored = failure if failure.code in _TROUBLE else None
             raise
@@ -161,7 +165,8 @@ class Holder:
         """This comes after all else that sets `wake_at`, or a wake that came during the work could be overwritten."""
         session = run.session
         with suppress(ParError):
-            if run.has_requests:
+            # With nothing to write, a host cannot tell that it has lost the lease, and would use up another's requests.
+            if run.has_requests and session.status != "running":
                 await self.meet_requests(session, took=run.cancel_took)
             if self._ctx.stopping and run.has_ended and session.status in _CUT_OFF and session.wake_at is not None:
                 session.append("worker/released", {})
@@ -217,10 +222,9 @@ class Holder:
             elif request.type == "control/append":
                 await _append_once(session, request)
             elif await _is_still_meant(session, request):
-                ending = self.abandon(session, cancelled())
+                took, ending = took or not has_own_end(session), self.abandon(session, cancelled())
                 # Another host may have the handler that this one lacks. A child ends with its parent in any case.
                 await (_unless_refused(ending) if is_child(header) or header.kind in self._kinds else ending)
-                took = True
         await self._sessions.flush(session)
         for inbox in inboxes:
             await inbox.close(self._sessions, cancelled=took)
@@ -263,8 +267,8 @@ class Holder:
         except ParError as error:
             run.unstored = error
         if run.unstored:
-            if not run.suspended and (session.status != "waiting" or run.has_failed):
-                self._doomed.add(key)
+            if not (run.suspended or run.is_stored):
+                self._doomed[key] = session.seq, cancelled() if run.was_cancelled else run.unstored
             if key not in self.failing:
                 await self._sessions.open(session.id, scope=session.header.scope)
                 task = asyncio.create_task(self._store_end(run, key, run.unstored), context=contextvars.Context())
@@ -274,7 +278,6 @@ class Holder:
     async def _store_end(self, run: Run, key: Key, failure: ParError) -> None:
         """If the lease is lost with all that was unwritten, the run is ended anew."""
         session, pause, is_held = run.session, 0.05, True
-        seq, reason = session.seq, cancelled() if run.was_cancelled else failure
         try:
             while True:
                 await asyncio.sleep(pause := min(pause * 2, 1))
@@ -284,22 +287,28 @@ class Holder:
                         await self._sessions.close(session)
                 try:
                     async with self._sessions.exclusive(session.id, scope=session.header.scope, wait=0) as again:
-                        is_same = is_held or again.status == "running" or again.seq <= seq
-                        if key in self._doomed and is_same and had_begun(again, seq):
-                            await self.abandon(again, reason)
+                        if is_held or again.status == "running" or again.seq <= session.seq:
+                            await self._end_doomed(again)
                     break
                 except ParError as error:
                     failure = error
                     if error.code not in _TROUBLE:
                         return
         finally:
-            self._doomed.discard(key)
+            self._doomed.pop(key, None)
             with suppress(ParError):
                 if is_held:
                     await self._sessions.close(session)
         with suppress(ParError):  # A deletion of its parent has not seen a session that was never stored.
             if is_child(header := session.header) and not await self._find(str(header.parent), header.scope):
                 await self._sessions.delete(header.id, scope=header.scope)
+
+    async def _end_doomed(self, session: LogicalSession) -> None:
+        if doomed := self._doomed.get(key := key_of(session.header)):
+            if had_begun(session, doomed[0]):
+                await self.abandon(session, doomed[1])
+            await self._sessions.flush(session)
+            self._doomed.pop(key, None)
 
     async def _find(self, id: str, scope: str) -> SessionTip | None:
         try:
@@ -322,6 +331,11 @@ async def _unless_refused(ending: Awaitable[object]) -> None:
 def make_due(session: LogicalSession, at: int) -> None:
     if session.status not in FINISHED and (session.wake_at is None or session.wake_at > at):
         session.append("worker/woken", {}, wake_at=at)
+
+
+def has_own_end(session: LogicalSession) -> bool:
+    """Such a run may still be due, for what it has left to tidy."""
+    return session.status in ("completed", "failed")
 
 
 def had_begun(session: LogicalSession, seq: float) -> bool:

@@ -43,7 +43,7 @@ from par_providers.runs.active import (
 )
 from par_providers.runs.erasure import end_runs
 from par_providers.runs.finder import Finder
-from par_providers.runs.holder import Holder, had_begun, make_due, no_handler
+from par_providers.runs.holder import Holder, had_begun, has_own_end, make_due, no_handler
 from par_providers.runs.live import Live
 
 _PAGE = 32
@@ -178,7 +178,8 @@ class Runs:
             return False
         async with self._holder.if_free(header) as session:
             if session:
-                if took := had_begun(session, tip.seq):
+                took = (is_meant := had_begun(session, tip.seq)) and not has_own_end(session)
+                if is_meant:
                     await self._holder.abandon(session, cancelled())
                 return took
         await self._post(header, "cancel", {"before": tip.seq})
@@ -186,10 +187,10 @@ class Runs:
         patience = None if is_unfinished(tip) else 1 + 2 * self._finder.interval
         async with self._holder.if_free(header, patience) as session:
             if session:
-                took = is_unfinished(tip) and session.status == "cancelled"  # Another request may have been first.
+                took = await self._was_cancelled_since(tip)
                 return await self._holder.meet_requests(session, took=took) or took
         if not (box := await inbox.Inbox.read(self._sessions, header)).requests:  # A later run has the lease by now.
-            return box.last_cancel_took
+            return box.last_cancel_took or await self._was_cancelled_since(tip)
         if patience:
             return False
         raise ParError(
@@ -199,6 +200,13 @@ class Runs:
             retryable=True,
             remedy="The request is stored, and holds. Cancel again to wait for the end.",
         )
+
+    async def _was_cancelled_since(self, tip: SessionTip) -> bool:
+        """The holder may have met a request, and not lived to say so in the inbox."""
+        id, scope = tip.header.id, tip.header.scope
+        ends = [event for event in await self._sessions.read(id, tip.seq, scope=scope) if event.type == "turn/end"]
+        status = ends[0].data["status"] if ends else (await self._sessions.tip(id, scope=scope)).status
+        return is_unfinished(tip) and status == "cancelled"
 
     async def append(self, id: str, events: Sequence[tuple[str, Mapping[str, Any]]], *, scope: AnyScope) -> None:
         tip = await self._sessions.tip(id, scope=scope)
@@ -390,6 +398,7 @@ class Runs:
         parent: SessionHeader | None,
         wait: float | None,
     ) -> Any:
+        outcome = None
         patient, wait = wait == math.inf, None if wait == math.inf else wait
         while True:
             try:
@@ -400,8 +409,11 @@ class Runs:
                 async with lease as session:
                     if session.header.kind != name:
                         raise _wrong_kind(session.header, name)
-                    return await self._holder.advance(run, kind, session)
+                    outcome = await self._holder.advance(run, kind, session)
+                return outcome
             except Exception as error:
+                if run.is_stored:
+                    return outcome
                 failure = ParError.wrap(error, "The run")
                 if run.is_held or not (patient and failure.code == "session_busy"):
                     raise failure  # noqa: B904

@@ -131,7 +131,7 @@ class WorkflowHandler:
 
     async def _close(self, session: LogicalSession, log: RunLog, end: dict[str, Any]) -> None:
         """The end is announced first, since a run of which some steps are cancelled can never go on."""
-        if end.get("error", {}).get("code") not in UNSTORED_START:
+        if log.closing or end.get("error", {}).get("code") not in UNSTORED_START:
             log.closing = log.closing or session.append("workflow/closing", end, wake_at=now_ms()).data
             await self._ctx.sessions.flush(session)
         with suppress(Failed, StepSuspended):
