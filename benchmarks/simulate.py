@@ -41,7 +41,7 @@ def main() -> int:
 
     seeds, size = range(options.first, options.first + options.seeds), 25 if options.put_back else BATCH
     tally, failures = Counter[str](), 0
-    search.search(range(-8, 0))  # This does the imports, once for all processes.
+    search.search(range(-60, 0))  # This does the imports and fills the caches, once for all processes.
     with get_context("fork").Pool(options.processes, maxtasksperchild=1) as pool:
         for more, found in pool.imap(search.search, [seeds[at : at + size] for at in range(0, len(seeds), size)]):
             found = {seed: violation for seed, violation in found.items() if re.search(symptom, violation)}

@@ -223,6 +223,7 @@ def _holding(function: Callable[..., Any], mark: Callable[[Any], Any]) -> Module
     if not (inspect.isroutine(function) and hasattr(function, "__name__")):  # from Python 3.14 a partial is a routine
         raise ParError(f"A {type(function).__name__} is no hook.", code="invalid_hook", remedy="Give a function.")
     holder = ModuleType(function.__name__)
+    holder.__dict__["__dir__"] = lambda: [function.__name__]  # pluggy inspects every name that it is shown.
     setattr(holder, function.__name__, mark(wraps(function, updated=())(lambda: None)))
     return holder
 

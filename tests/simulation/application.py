@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from functools import partial
+from copy import copy
+from functools import cache, partial
 
 from par_host import Host, Message, ModelResponse, ParError, ToolCall, ToolContext, Usage, Workflow, plugin
 
@@ -16,20 +17,26 @@ KEY = {"type": "object", "properties": {"key": {"type": "string"}}}
 
 
 def make_host(world, node):
-    @plugin(provides="session_storage")
-    def store(ctx):
-        ctx.on_stop(node.store.close)
-        return node.store
+    """Checking a composition takes a sixth of a run, so hosts that were never started are kept and copied."""
+    return copy(_composed(node.is_worker, world.has_schedules, frozenset(world.tools & {*AGENTS})))
 
-    @plugin(requires=["tools", "agents", "workflows"])
-    def application(ctx):
-        equip(ctx, world, node)
 
-    agents = {
-        name: {"model": "sim/m", "tools": [AGENTS[name]], "as_tool": True} for name in AGENTS if name in world.tools
-    }
+def _here():
+    node = asyncio.get_running_loop().node
+    return node.store.world, node
+
+
+@plugin(provides="session_storage")
+def store(ctx):
+    ctx.on_stop((connection := _here()[1].store).close)
+    return connection
+
+
+@cache
+def _composed(is_worker, has_schedules, sub_agents):
+    agents = {name: {"model": "sim/m", "tools": [AGENTS[name]], "as_tool": True} for name in sorted(sub_agents)}
     tree = {
-        "worker": node.is_worker,
+        "worker": is_worker,
         "services": {
             "session_storage": {"use": store},
             "sessions": {"wait": 2},
@@ -38,13 +45,16 @@ def make_host(world, node):
             "workflows": {"drain_timeout": 0.2},
             **{name: {"enabled": False} for name in ("memory", "conversations", "state")},
         },
-        "plugins": {"application": {"use": application}, **({"schedules": {}} if world.has_schedules else {})},
+        "plugins": {"application": {"use": application}, **({"schedules": {}} if has_schedules else {})},
         "agents": {"desk": {"model": "sim/m", "tools": ["*"]}, **agents},
     }
-    return Host.from_dict(tree, instances={"providers.sim": Model(world, node)})
+    return Host.from_dict(tree, instances={"providers.sim": Model()})
 
 
-def equip(ctx, world, node):
+@plugin(requires=["tools", "agents", "workflows"])
+def application(ctx):
+    world, node = _here()
+
     async def act(key, tool, seconds, *, has_effect):
         await world.point(node, tool.scope)
         world.promises.tool_began(node, key, tool, has_effect)
@@ -99,11 +109,8 @@ def keyed(name, number, tools):
 
 
 class Model:
-    def __init__(self, world, node):
-        self._world, self._node = world, node
-
     async def complete(self, request):
-        world, node, messages = self._world, self._node, request.messages
+        (world, node), messages = _here(), request.messages
         first = max(n for n, message in enumerate(messages) if message.role == "user" and not message.source)
         asked = messages[first].text.split()[0]
         client = world.client_of(asked)
@@ -129,7 +136,7 @@ class Model:
             for call in message.tool_calls:
                 (key,) = json.loads(call.arguments).values()
                 tries.setdefault(key, []).append(results[call.id])
-                self._world.promises.model_saw(client, key, call, results[call.id])
+                client.world.promises.model_saw(client, key, call, results[call.id])
         for group in plan:
             if left := [(key, tool) for key, tool in group if _is_left(tries.get(key, []))]:
                 return [_call(key, tool) for key, tool in left]

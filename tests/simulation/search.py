@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis.errors import BackendCannotProceed
 from hypothesis.internal.conjecture.providers import AVAILABLE_PROVIDERS, PrimitiveProvider
 
-from par_host.kernel.discovery import one_scan
 from simulation.scenario import scenarios
 from simulation.world import simulate
 
@@ -59,8 +58,7 @@ def each_scenario(seeds, visit, *, shrink=False):
         seed, Seeds.current = Seeds.current, None
         visit(seed, scenario)
 
-    with one_scan():  # Each host would look for plugins anew.
-        case()
+    case()
 
 
 def search(seeds):

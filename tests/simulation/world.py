@@ -27,6 +27,7 @@ class Node:
     def __init__(self, world, place, is_worker):
         self.place, self.is_worker = place, is_worker
         self.process = Process(world.clock, f"host{place}/{len(world.lives)}")
+        self.process.node = self
         self.store, self.host = Connection(world, self), None
         self.is_up = self.is_stopping = False
         self.answers = []

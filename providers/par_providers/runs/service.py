@@ -410,9 +410,9 @@ class Runs:
                     if session.header.kind != name:
                         raise _wrong_kind(session.header, name)
                     outcome = await self._holder.advance(run, kind, session)
-                return outcome
+                return outcome  # noqa: RET504
             except Exception as error:
-                if run.is_stored:
+                if run.is_stored:  # Only the closing of its session has failed.
                     return outcome
                 failure = ParError.wrap(error, "The run")
                 if run.is_held or not (patient and failure.code == "session_busy"):
