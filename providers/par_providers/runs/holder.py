@@ -150,6 +150,10 @@ class Holder:
             is_the_callers = session.seq > run.held_seq and (is_cancel or not run.detached)
             if run.was_cancelled or (is_the_callers and not run.suspended):
                 try:
+                    if run.was_cancelled:  # No log shows a child that is still starting.
+                        await self._cancel_here(
+                            lambda child: child.owner is run and (child.is_new or not child.is_held)
+                        )
                     if is_unfinished(session):
                         await self.abandon(
                             session, cancelled() if is_cancel or run.was_cancelled else ParError.wrap(error, "The run")
@@ -198,15 +202,18 @@ class Holder:
             events = await session.snapshot_events(start, start + _PAGE)
             children |= {event.data["id"] for event in events if event.type == "worker/child"}
         # One that has logged nothing yet is known only to this host.
-        key, here = key_of(session.header), [run for kind in self._kinds.values() for run in kind.runs if children]
-        if here := [run for run in here if run.child_of and run.child_of[0] == key and run.child_of[1] in children]:
-            for run in here:
-                run.cancel()
-            await asyncio.wait([run.task for run in here])
+        if named := {(key_of(session.header), id) for id in children}:
+            await self._cancel_here(lambda child: child.child_of in named)
         for id in sorted(children):
             child = await self._find(id, session.header.scope)  # It may not have begun.
             if child and child.header.parent == session.id and is_unfinished(child):  # A fork has its source's events.
                 await _unless_refused(self._cancel(id, scope=session.header.scope))
+
+    async def _cancel_here(self, is_meant: Callable[[Run], bool]) -> None:
+        if runs := [run for kind in self._kinds.values() for run in kind.runs if is_meant(run)]:
+            for run in runs:
+                run.cancel()
+            await asyncio.wait([run.task for run in runs])
 
     async def meet_requests(self, session: LogicalSession, *, took: bool = False) -> bool:
         """For a session that no handler is at work on. Says whether the latest request to cancel ended anything."""
