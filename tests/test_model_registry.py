@@ -40,13 +40,6 @@ def registry(*plugins, **models):
     return bare(*plugins, keep=["events", "providers"], instances=instances)
 
 
-def hook(function):
-    def middleware(ctx):
-        ctx.hooks.add(function)
-
-    return plugin(middleware)
-
-
 async def test_a_mount_serves_its_prefix_and_the_response_names_it():
     deltas = []
     async with bare(keep=["events", "providers"], providers={"hub": {"use": plugin(lambda ctx: Model())}}) as host:
@@ -82,18 +75,6 @@ async def test_check_asks_the_provider():
             await host.providers.check("main/other")
 
 
-async def test_registering_by_hand():
-    async with registry(main=Model()) as host:
-        for name, model, cause in ("main", Model(), "exists"), ("a/b", Model(), "slash"), ("x", print, "complete"):
-            with pytest.raises(ParError, match=cause):
-                host.providers.register(name, model)
-        undo = host.providers.register("extra", Model())
-        await host.providers.check("extra/known")
-        undo()
-        with pytest.raises(ParError, match="no provider"):
-            await host.providers.check("extra/known")
-
-
 @pytest.mark.parametrize(
     ("reply", "raised", "code"),
     [
@@ -112,12 +93,3 @@ async def test_whatever_a_provider_does_its_attempt_ends_in_one_event(reply, rai
             await host.providers.complete(ModelRequest("main/x", []))
     assert [event.type for event in events] == ["model/requested", "model/failed"]
     assert events[1].code == code
-
-
-async def test_a_wrapper_must_return_a_response():
-    async def wrap_model_call():
-        return "text"
-
-    async with registry(hook(wrap_model_call)) as host:
-        with pytest.raises(ParError, match="Return a ModelResponse"):
-            await host.providers.complete(ModelRequest("main/x", []))

@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any, cast
 
 import pytest
 
@@ -111,6 +114,9 @@ class ProvidersContract(ServiceContract):
     async def test_a_name_is_served_until_its_undo(self, rig: Rig) -> None:
         async with rig.host() as host:
             undo = host.providers.register("extra", ScriptedModel("first"))
+            for name, provider in list[Any]([("", Ruler()), ("a/b", Ruler()), ("x", print)]):
+                with refused("invalid_input", f"{provider} as {name!r}"):
+                    host.providers.register(name, provider)
             with refused("duplicate_provider", "a second provider of one name"):
                 host.providers.register("extra", ScriptedModel("second"))
             same((await host.providers.complete(ModelRequest("extra/x", []))).message.text, "first", "the answer")
@@ -451,3 +457,75 @@ class ProvidersContract(ServiceContract):
             [(True, False), (False, True)],
             "it",
         )
+
+    @promises(ERRORS)
+    async def test_an_answer_that_is_no_response_is_refused(self, rig: Rig) -> None:
+        async def wrap_model_call(request: ModelRequest, call_next: Any) -> Any:
+            return "Hi." if request.model_name == "hook" else await call_next(request)
+
+        async with rig.host(hooks=[wrap_model_call]) as host:
+            host.providers.register("odd", cast(Any, SimpleNamespace(complete=lambda request: asyncio.sleep(0, "Hi."))))
+            for model in "odd/hook", "odd/m":
+                with refused("internal", f"a text from {model}"):
+                    await host.providers.complete(ModelRequest(model, []))
+
+    @promises(SPENT)
+    async def test_a_providers_price_list_gives_the_cost(self, rig: Rig) -> None:
+        """The lists come with the `prices` extra. Without it, only "free" is known."""
+        usages = Usage(1000), Usage(1000, 100), Usage(1000, 0, 400), Usage(1000, 0, 0, 400)
+        async with rig.host() as host:
+            if not hasattr(host.providers, "cost"):
+                return
+            for name, vendor in ("gift", "free"), ("paid", "anthropic"), ("anthropic", None):
+                host.providers.register(name, cast(Any, SimpleNamespace(complete=print, price_list=vendor)))
+            same([await host.providers.cost(it, usages[0]) for it in ("gift/m", "paid/m")], [0, None], "the costs")
+            for name in ("paid", "anthropic") if find_spec("genai_prices") else ():
+                costs = [await host.providers.cost(f"{name}/claude-sonnet-4-5", usage) for usage in usages]
+                same(costs, [0.003, 0.0045, 0.00192, 0.0033], f"the costs at {name}")
+
+    @promises(FITTED)
+    async def test_only_the_part_that_a_server_objects_to_is_named_and_left_out(self, rig: Rig) -> None:
+        async def wrap_model_call(request: ModelRequest, call_next: Any) -> Any:
+            if request.model_name == "joined":
+                request.messages = [Message("user", tuple(part for it in request.messages for part in it.content))]
+            return await call_next(request)
+
+        def answer(request: ModelRequest) -> Any:
+            if not any(bad in it.content for it in request.messages):
+                return "Fine."
+            return ParError("No.", code="invalid_request", details={"refused": "image", "part": bad.digest})
+
+        good, bad = Image("https://example.com/good.png"), Image.from_bytes(b"GIF89a", "image/gif")
+        forms: Any = ("m", bad), ("m", File.from_bytes(b"GIF89a", "image/gif", name="a.gif")), ("joined", bad)
+        async with rig.host(*[answer] * 12, hooks=[wrap_model_call]) as host:
+            for number, (model, part) in enumerate(forms):
+                send = partial(host.agents.invoke, "a", session_id=f"s{number}", model=f"mock/{model}")
+                [error] = await asyncio.gather(send(["See.", good, part]), return_exceptions=True)
+                assert "part 3 of the input (an image, image/gif of 6 bytes)." in str(error), f"it gave {error}"
+                await send(["Next.", "Please."])
+                kept = [part for it in rig.model.requests[-1].messages for part in it.content]
+                same((kept[:2], "image" in str(kept[2]), kept[3:]), (["See.", good], True, ["Next.", "Please."]), model)
+
+    @promises(FITTED)
+    async def test_the_likeliest_culprits_go_first_and_an_outage_leaves_nothing_out(self, rig: Rig) -> None:
+        def answer(request: ModelRequest) -> Any:
+            sent.append("".join(key for key in parts if any(parts[key] in it.content for it in request.messages)))
+            return error
+
+        parts: Any = {"A": Image("https://example.com/a"), "B": Image("https://example.com/b")}
+        parts |= {key: f"Text {key}" for key in "atbn"}
+        history = [Message("user", (parts["a"], parts["A"])), Message("tool", (parts["t"],), call_id="c")]
+        history += [Message("assistant", ("Hi.",)), Message("user", (parts["b"], parts["B"]))]
+        cases = {
+            ParError("No.", code="invalid_request"): "ABatbn Aatbn Aatn atn",
+            ParError("No.", code="request_too_large"): "ABatbn Aatbn atbn",
+            ParError("No.", code="context_overflow"): "ABatbn Aatbn",
+            ParError("No.", details={"refused": "text"}): "ABatbn Aatbn Aatn Aan n",
+            ParError("No.", code="down"): "ABatbn",
+        }
+        async with rig.host(*[answer] * 20) as host:
+            for error, expected in cases.items():
+                sent = list[str]()
+                with refused(error.code, "a request that is always refused"):
+                    await host.providers.complete(ModelRequest("mock/m", [*history, Message("user", (parts["n"],))]))
+                same(sent, expected.split(), f"the parts of each attempt after {error.code} {error.details}")

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from par_host import ALL_SCOPES, Agent, Host, ParError, Task, TaskChanged, ToolContext, Workflow, WorkflowStep, now_ms
+from par_host.testing.agents.handovers import policy
 from par_host.testing.agents.rig import (
     ANNOUNCED,
     CANCELLED,
@@ -125,6 +126,15 @@ class TasksContract(ServiceContract):
                 with refused(code, repr(task.model_dump(exclude_defaults=True))):
                     await host.tasks.submit(task, id="t")
             same(list(await host.tasks.list()), [], "the list")
+            wrong: Any = "odd"
+            for code, refusing in (
+                ("invalid_input", host.tasks.submit(wrong)),
+                ("invalid_input", host.tasks.submit(ADD, report_to=wrong)),
+                ("unknown_status", host.tasks.list(status=wrong)),
+                ("unknown_status", host.tasks.wait("foreign", until=[wrong], scope="ana")),
+            ):
+                with refused(code, "A wrong argument"):
+                    await refusing
 
     @promises(ORDER)
     async def test_a_task_waits_for_its_time(self, rig: Rig) -> None:
@@ -161,6 +171,7 @@ class TasksContract(ServiceContract):
                 ended = await host.tasks.wait(" ".join(case))
                 code = "dependency_failed" if after == "cancelled" else None
                 same((ended.status, ended.error and ended.error["code"]), (after, code), f"{case} in the end")
+                assert not ended.error or (ended.error["category"] == after and ended.error["message"]), f"{ended}"
 
     @promises(LIMITS)
     async def test_retries_and_the_timeout(self, rig: Rig) -> None:
@@ -364,7 +375,7 @@ class TasksContract(ServiceContract):
 
         guarded = {"input_guardrails": [lambda text: True]}
         async with rig.host(call("begin"), "Begun.", tools=[begin, Work().add], agent=guarded) as host:
-            await host.agents.invoke("a", "Go.", session_id="s")
+            await host.agents.invoke("a", "Go.", session_id="s", scope="ana")
             same([*await host.runs.check()], [], "the faults of a report that can be made")
         for agent, reports in ({}, 0), ({}, 0), ({}, 0), (guarded, 1):
             pass_time(rig.stack, 2 * 86_400)
@@ -400,3 +411,43 @@ class TasksContract(ServiceContract):
             while await host.sessions.due():
                 await asyncio.sleep(0.005)
             same({(await host.sessions.tip(id)).wake_at async for id in host.sessions.ids()}, {None}, "what will wake")
+
+    @promises(REPORTS)
+    async def test_a_report_is_cut_to_fit_and_needs_its_agent_and_options(self, rig: Rig) -> None:
+        async def begin(tool: ToolContext[Any]) -> None:
+            for _ in range(2):
+                await host.tasks.submit(Task(tool="tell"), id="t", report_to=tool)
+
+        async def tell() -> str:
+            await work.wait()
+            return "wordy! " * 20_000
+
+        work = Work()
+        steps: Any = [call("begin"), "Begun."] * 2
+        async with rig.hasty(*steps, "Heard.", tools=[begin, tell], plugins=[policy]) as host:
+            undo = host.agents.register(agent := Agent(name="b", model="mock/m", tools=["begin"]))
+            await host.agents.invoke("b", "Go.", options={"policy": {"allow": lambda call: True}})
+            same([*await host.tasks.list()], [], "the tasks of a turn whose option cannot be stored")
+            await host.agents.invoke("b", "Go.", session_id="s")
+            undo()
+            same([it.code for it in await host.runs.check()], ["unknown_agent"], "the faults without the agent")
+            host.agents.register(agent)
+            work.opened.set()
+            while not rig.model.requests[4:] or await host.sessions.due():
+                await asyncio.sleep(0.005)
+        said = rig.model.requests[-1].messages[-1].text
+        found = 99_000 < len(said) < 101_000, "has completed" in said, said.count("wo"), "cut" in said[-30:]
+        same(found, (True, True, said.count("wordy!"), True), "the report's length, status, words and end")
+
+    @promises(DRAINS)
+    async def test_a_wait_ends_when_its_task_is_deleted_or_its_host_stops(self, rig: Rig) -> None:
+        async with rig.hasty(tools=[Work().add], worker=True) as host:
+            for code in "task_not_found", "host_stopping":
+                await host.tasks.submit(Task(tool="add", delay=600), id=code)
+                await host.runs.wake(code, scope="default")
+                waiting = asyncio.create_task(host.tasks.wait(code))
+                await rig.listings()
+                same((await host.tasks.status(code)).status, "scheduled", "a task that was woken too soon")
+                await (host.close() if code == "host_stopping" else host.sessions.delete(code))
+                with refused(code, "The wait"):
+                    await waiting

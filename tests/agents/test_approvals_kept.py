@@ -1,6 +1,6 @@
 """An approval is not used up by a slip: in the decision, or in the host that resumes."""
 
-from par_host import Agent, ToolContext
+from par_host import ToolContext
 from support.agents import call, failing, logged, running
 
 
@@ -22,28 +22,3 @@ async def test_wrong_changed_arguments_decide_nothing_and_right_ones_stay_out_of
         await host.agents.resume("s")
         assert sent == [("ana@example.com", None)]
         assert "example.com" not in repr(await logged(host, "s"))
-
-
-async def test_a_resume_without_the_runs_deps_is_refused():
-    async with running(call("mail", to="ben"), "Done.") as (host, _):
-        mailer(host, sent := [])
-        (approval,) = (await host.agents.invoke("a", "go", session_id="s", deps="smtp")).approvals
-        await host.approvals.decide(approval.id, approve=True, by="m")
-        with failing("deps_required"):
-            await host.agents.resume("s")
-        await host.agents.resume("s", deps="smtp")
-    assert sent == [("ben", "smtp")]
-
-
-async def test_a_host_that_lacks_a_sub_agents_tool_leaves_the_turn_waiting():
-    async with running(call("clerk", input="go"), call("mail", to="ben"), "Sent.", "Done.") as (host, _):
-        host.agents.register(Agent(name="clerk", model="mock/m", tools=["mail"], as_tool=True))
-        mailer(host, sent := [])
-        (approval,) = (await host.agents.invoke("a", "go", session_id="s")).approvals
-        await host.approvals.decide(approval.id, approve=True, by="m")
-        host.tools.unregister("mail")
-        with failing("unknown_tool"):
-            await host.agents.resume("s")
-        mailer(host, sent)
-        assert (await host.agents.resume("s")).text == "Done."
-    assert sent == [("ben", None)]

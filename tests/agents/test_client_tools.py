@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from par_host import ClientCall, File, ToolCall, ToolResult, plugin
+from par_host import ClientCall, File, ToolResult, plugin
 from support.agents import call, failing, logged, running, said
 
 PICK = {"name": "pick_date", "description": "Ask for a date.", "parameters": {"type": "object", "properties": {}}}
@@ -66,28 +66,12 @@ async def test_a_client_cannot_answer_a_call_that_waits_for_an_approval():
         assert (await host.agents.resume("s")).text == "Done."
 
 
-async def test_calls_in_turn_stop_at_the_clients():
-    async with running([call("pick_date"), call("clock")], "Done.", agent={"parallel_tools": False}) as (host, _):
-        ran = []
-        host.tools.register(lambda: ran.append(1), name="clock")
-        [asked] = await wait(host)
-        assert not ran
-        await host.agents.resume("s", tool_results={asked.id: "May"})
-        assert ran == [1]
-
-
 async def test_a_result_is_masked_before_it_is_logged():
     plugins = {"pii_mask": {}, "arg_validation": {}, "output_validation": {}}
     async with running(call("pick_date"), "Done.", plugins=plugins) as (host, _):
         [asked] = await wait(host)
         await host.agents.resume("s", tool_results={asked.id: "Ask ana@example.com."})
         assert "ana@" not in str(await host.sessions.read("s"))
-
-
-async def test_arguments_that_are_no_object_go_back_to_the_model():
-    async with running(ToolCall("pick_date", "[1"), "Sorry.") as (host, model):
-        assert (await host.agents.invoke("a", "Hi", client_tools=[PICK])).text == "Sorry."
-        assert model.requests[-1].messages[-1].is_error
 
 
 @pytest.mark.parametrize("name", ["clock", "transfer_to_a", "added"])
@@ -103,28 +87,6 @@ async def test_a_client_tool_never_shadows_one_of_the_agents(name):
         with failing("client_tool_conflict"):
             await host.agents.invoke("a", "Hi", session_id="s", client_tools=[{"name": name}])
         assert [id async for id in host.sessions.ids()] == []
-
-
-@pytest.mark.parametrize(
-    "tools",
-    [
-        "pick",
-        [{"name": "a b"}],
-        [{"name": "a", "colour": 1}],
-        [{"name": "a", "parameters": {"type": "string"}}],
-        [PICK] * 129,
-    ],
-)
-async def test_bad_definitions_are_refused(tools):
-    async with running() as (host, _):
-        with failing("invalid_client_tools"):
-            await host.agents.invoke("a", "Hi", client_tools=tools)
-
-
-async def test_an_agent_may_forbid_them():
-    async with running(agent={"allow_client_tools": False}) as (host, _):
-        with failing("client_tools_not_allowed"):
-            await wait(host)
 
 
 async def test_ask_user_and_declared_tools_are_offered_only_where_a_client_can_answer():

@@ -1,16 +1,10 @@
 import asyncio
 
 import pytest
-from pydantic import BaseModel
 
-from par_host import ChildEvent, HandedOff, Message, ModelResponse, PartialOutput, TextDelta
+from par_host import HandedOff, TextDelta
 from par_host.toolkit import rebuild_request
 from support.agents import call, failing, logged, running, said
-
-
-class Trip(BaseModel):
-    city: str
-    days: list[int]
 
 
 async def events_of(host, kind, **more):
@@ -38,38 +32,6 @@ async def test_a_stopped_turn_keeps_its_text_and_a_resume_goes_on_from_it(from_a
             await (await other.agents.attach("s")).result()
         assert (await host.agents.resume("s")).text == (await other.agents.resume("s")).text == "Once upon a time."
         assert [role for role, _ in said(model.requests[-1])] == ["user", "assistant", "user"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "text", "values"),
-    [
-        (
-            Trip,
-            '{"city": "New York", "days": [1, 2]}',
-            [
-                {"city": "New "},
-                {"city": "New York"},
-                {"city": "New York", "days": [1]},
-                {"city": "New York", "days": [1, 2]},
-            ],
-        ),
-        (list[str], '{"value": ["a", "b"]}', [["a"], ["a", "b"]]),
-        (Trip, 'Here it is: {"city": "Oslo", "days": []}', []),
-    ],
-)
-async def test_a_typed_output_is_shown_as_it_grows(kind, text, values):
-    async with running(text) as (host, _):
-        assert [event.value for event in await events_of(host, PartialOutput, output_type=kind)] == values
-
-
-async def test_a_childs_events_name_its_call_and_its_parent_hears_of_a_cut_answer():
-    agents = {"a": {"model": "mock/m", "tools": ["b"]}, "b": {"model": "mock/m", "as_tool": True}}
-    cut = ModelResponse(Message("assistant", ("The sum is 1",)), "length")
-    async with running(call("b", input="Add."), cut, "Unsure.", agents=agents) as (host, model):
-        events = await events_of(host, ChildEvent)
-    result = model.requests[-1].messages[-1]
-    assert {event.call_id for event in events} == {result.call_id}
-    assert result.text.startswith("The sum is 1\n") and "not a whole answer" in result.text
 
 
 async def test_a_handoff_without_context_hides_the_history_from_that_agent_alone():

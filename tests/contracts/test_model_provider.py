@@ -22,7 +22,13 @@ def chat_answer(reply, body):
     if not body.get("stream"):
         message = {"role": "assistant", "content": reply.text, "tool_calls": calls}
         return {"choices": [{"message": message, "finish_reason": reply.finish}], "usage": usage}
-    deltas = [*map(wire.delta, reply.text), *(wire.delta(tool_calls=[{"index": n, **c}]) for n, c in enumerate(calls))]
+    deltas = [*map(wire.delta, reply.text)]
+    for n, call in enumerate(reply.tool_calls):
+        pieces = [
+            wire.call(call.name, call.arguments[:5], call.provider_id),
+            {"function": {"arguments": call.arguments[5:]}},
+        ]
+        deltas += [wire.delta(tool_calls=[{"index": n, **piece}]) for piece in pieces]
     return [*deltas, wire.finish(reply.finish), {"choices": [], "usage": usage}, "[DONE]"]
 
 

@@ -39,39 +39,6 @@ def spec_of(tools, function, **settings):
     return tools.list(["t"])[0]
 
 
-@pytest.mark.parametrize(
-    ("section", "rest"),
-    [
-        *[
-            (f"Args:\n    city: Where\n        to look.\n    days (int): How long.\n\n{rest}", rest)
-            for rest in ("", "Ask first.\n\nReturns:\n    Text.\n\nNote:\n    city: any.", "Raises:\n    KeyError: No.")
-        ],
-        *[
-            (f"Parameters\n----------\ncity : str\n    Where to look.\ndays : int\n    How long.\n\n{rest}", rest)
-            for rest in ("", "Returns\n-------\nint\n    In cents.\n\nWarnings\n--------\nSlow.")
-        ],
-        (":param city: Where to look.\n:param int days: How long.\n:returns: Text.", ":returns: Text."),
-        ("Args:\n    city: Where to look.\n    days: How long.\n    **more: Free.", "Args:\n    **more: Free."),
-    ],
-)
-async def test_docstring_styles(tools, section, rest):
-    def weather(city: str, days: int = 3, unit: str | None = None): ...
-
-    weather.__doc__ = f"Forecast.\n\nIn detail.\n\n{section}"
-    spec = spec_of(tools, weather)
-    assert spec.description == f"Forecast.\n\nIn detail.\n\n{rest}".strip()
-    assert spec.parameters == {
-        "type": "object",
-        "properties": {
-            "city": {"type": "string", "description": "Where to look."},
-            "days": {"type": "integer", "default": 3, "description": "How long."},
-            "unit": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-        },
-        "required": ["city"],
-        "additionalProperties": False,
-    }
-
-
 async def test_rich_types_arrive_as_objects(tools):
     class Local(BaseModel):
         n: int

@@ -43,6 +43,12 @@ _OUTCOMES: list[tuple[dict[str, Any], list[Any], Any]] = [  # the agent, its mod
     ({**_CITY, "output_validator": _known}, ['{"name": "mu"}', '{"name": "oslo"}'], (City("Oslo"), "stop")),
     ({"output_validator": lambda text: text != "Maybe."}, ["Maybe.", "Yes."], ("Yes.", "stop")),
     ({"output_guardrails": [lambda text: text.upper(), lambda text: f"{text}!"]}, ["hi"], ("HI!", "stop")),
+    ({"output_type": int, "output_validator": lambda n: n + 1}, ["1"], (2, "stop")),
+    ({"output_validator": lambda text: text.upper()}, ["hi"], ("HI", "stop")),
+    ({"output_guardrails": [lambda text: text.replace("1,2", "*")], "max_continuations": 1}, CUT, ("[1,*", "length")),
+    ({"output_validator": lambda text: 7}, ["hi"], "hook_failed"),
+    *[({"instructions": it}, [], "hook_failed") for it in (lambda: 7, lambda: 1 / 0)],
+    ({"instructions": "{{agent.absent}}"}, [], "unknown_variable"),
     ({"input_guardrails": [lambda text: False]}, [], "guardrail_tripped"),
     ({"input_guardrails": [lambda text: {}]}, [], "hook_failed"),
     ({"instructions": {"function": "json:absent"}}, [], "unknown_function"),
@@ -201,6 +207,8 @@ class DefinitionTests(ServiceContract):
             ({}, [Work().add], ["unknown_guardrail"]),
             ({**guarded, "tools": []}, [Work().add], ["tool_not_allowed"]),
             ({**guarded, "instructions": "{{who}}"}, [Work().add], ["unknown_variable"]),
+            ({**guarded, "model": "nobody/x"}, [Work().add], ["unknown_provider"]),
+            ({"output_guardrails": ["json:absent"]}, [Work().add], ["unknown_function"]),
         ]
         for agent, tools, codes in cases:
             async with rig.host(agent=agent, tools=tools) as host:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import pytest
 
 from par_host import ALL_SCOPES, Context, Host, ModelProvider, ModelRequest, Plugin, SessionStorage, SessionTip, plugin
+from par_host.errors import ParError
 from par_host.testing.contract import Contract, service_of
 from par_host.testing.scripted import ScriptedModel, ScriptStep
 from par_host.testing.sessions import rig as sessions
@@ -28,6 +29,15 @@ TOLD = "Promise 3 (work whose caller was told that it failed is not done behind 
 DRAINS = "The promise of draining (a stopping host takes no new work, and leaves its own as a worker can continue it)"
 INTERVAL = 0.01
 """Seconds between the listings of a host that has `quick`."""
+_CODES = {
+    "timeout": "session_busy run_timeout",
+    "cancelled": "cancelled host_stopping",
+    "unsupported": "unsupported chat_unsupported embedding_unsupported unsupported_file",
+    "permission_denied": "missing_api_key client_tools_not_allowed guardrail_tripped",
+    "external_failure": "invalid_output too_many_tool_calls invalid_embedding",
+    "internal": "iteration_limit run_crashed provider_failed",
+}
+_CATEGORIES = {code: category for category, codes in _CODES.items() for code in codes.split()}
 
 Test = Callable[..., Coroutine[Any, Any, None]]
 
@@ -183,7 +193,13 @@ def same(found: object, expected: object, what: str) -> None:
 @contextmanager
 def refused(code: str, what: str) -> Iterator[None]:
     with sessions.refused(code, f"{what} must be refused"):
-        yield
+        try:
+            yield
+        except ParError as error:
+            if error.code == code and code in _CATEGORIES:
+                expected = _CATEGORIES[code], code in ("session_busy", "host_stopping")
+                same((error.category, error.retryable), expected, f"the category and `retryable` of {code}")
+            raise
 
 
 async def until(condition: Callable[[], object], task: "asyncio.Future[Any] | None" = None) -> None:

@@ -40,6 +40,7 @@ _NAME = "under_test"
 _UNICODE = 'Grüße, 世界 👩\u200d🚀\u2028 "quoted" \\ \n\ndata: [DONE]\n '
 _SCHEMA = {"type": "object", "properties": {"city_name": {"type": "string"}}, "required": ["city_name"]}
 _OTHER_SCHEMA = {"type": "object", "properties": {"depth_unit": {"type": "string", "enum": ["fathoms", "cubits"]}}}
+_PARTS: Any = "image", "text", "state", "schema"
 _PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
 
 
@@ -75,6 +76,9 @@ class Line:
             assert got == wanted, f"{ANSWERS}: with stream={stream}, the {what} must be {wanted!r}, not {got!r}"
         text = "".join(event.text for event in events if isinstance(event, TextDelta))
         assert not stream or text == reply.text, f"{DELTAS}: they gave {text!r} for {reply.text!r}"
+        for call in message.tool_calls if (pieces := [it for it in events if it.type == "tool_call_delta"]) else ():
+            shown = "".join(it.text for it in pieces if (it.call_id, it.name) == (call.id, call.name))
+            assert shown == call.arguments, f"{DELTAS}: they gave {shown!r} for {call}"
 
     async def honours(self, **fields: Any) -> ModelResponse | None:
         """None if the provider says that it cannot."""
@@ -272,6 +276,9 @@ class ModelProviderContract(Contract):
             for name, choice in ("tool_choice", "required"), ("tool_choice", "none"), ("reasoning_effort", "high"):
                 if await line.honours(settings={name: choice}):
                     assert line.body != plain, f"{SETTINGS}: {name}={choice} was dropped"
+            if await line.honours(settings={"tool_choice": {"name": "read_tides"}}):
+                is_named = line.body.count("read_tides") > line.body.count("find_weather")
+                assert is_named, f"{SETTINGS}: the tool that tool_choice names was dropped"
 
     async def test_an_image_is_sent_or_refused(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("A dot.")) as line:
@@ -315,6 +322,8 @@ class ModelProviderContract(Contract):
                     assert error.category in categories, f"{FAILS}: {case} must have the category {wanted}. {error}"
                     is_overflow = reply.failure == "context_overflow"  # Compaction acts on this code.
                     assert (error.code == "context_overflow") == is_overflow, f"{FAILS}: {case} has code {error.code}"
+                    part = reply.failure if reply.failure in _PARTS else None
+                    assert error.details.get("refused") == part, f"{FAILS}: {case} must have details['refused'] {part}"
                     wait = error.details.get("retry_after")
                     assert reply.retry_after in (None, wait), (
                         f"{FAILS}: {case} must have details['retry_after'] = {reply.retry_after}, not {wait!r}"
@@ -339,6 +348,13 @@ class ModelProviderContract(Contract):
 
     async def test_a_bad_request(self, serve: Serve) -> None:
         await self._check_failure(serve, WantedReply(failure="bad_request"), "invalid_input", retryable=False)
+
+    async def test_the_other_refusals(self, serve: Serve) -> None:
+        cases: Any = {"server_error": "external_failure", "too_slow": "timeout"}
+        cases |= dict.fromkeys(("forbidden", "no_credit"), "permission_denied")
+        for failure, category in (cases | dict.fromkeys(("no_model", "too_large", *_PARTS), "invalid_input")).items():
+            retryable = category in ("external_failure", "timeout")
+            await self._check_failure(serve, WantedReply(failure=failure), category, retryable=retryable)
 
     async def test_a_context_overflow(self, serve: Serve) -> None:
         await self._check_failure(serve, WantedReply(failure="context_overflow"), "invalid_input", retryable=False)

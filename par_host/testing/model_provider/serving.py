@@ -11,11 +11,22 @@ from par_host import ToolCall, Usage
 
 Table: TypeAlias = Mapping[str, Any]
 Failure: TypeAlias = Literal[
-    "rate_limit", "overload", "bad_request", "context_overflow", "unauthorized", "broken_stream", "hang"
-]
+    "rate_limit", "overload", "bad_request", "context_overflow", "unauthorized", "broken_stream", "hang",
+    "server_error", "forbidden", "no_credit", "no_model", "too_slow", "too_large", "image", "text", "state", "schema",
+]  # fmt: skip
 Answer: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | str]
 
 _STATUS = {"rate_limit": 429, "overload": 503, "bad_request": 400, "context_overflow": 400, "unauthorized": 401}
+_STATUS |= {"server_error": 500, "forbidden": 403, "no_credit": 402, "no_model": 404, "too_slow": 408, "too_large": 413}
+_STATUS |= dict.fromkeys(("image", "text", "state", "schema"), 400)
+_WORDS = {
+    "context_overflow": "context_length_exceeded: the prompt is too long for the model's maximum context length.",
+    "no_model": "The model does not exist.",
+    "image": "The image could not be read.",
+    "text": "The prompt goes against the content policy.",
+    "state": "Invalid signature in a thinking block.",
+    "schema": "Invalid schema for response_format.",
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,10 @@ class WantedReply:
     usage: Usage = field(default_factory=lambda: Usage(11, 7))
     finish: Literal["stop", "tool_calls", "length"] = "stop"
     failure: Failure | None = None
-    """With `broken_stream` the answer begins and breaks off. With `hang` it never comes."""
+    """With `broken_stream` the answer begins and breaks off. With `hang` it never comes.
+
+    `image`, `text`, `state` and `schema` refuse that part of the request.
+    """
     requests: list[Any] = field(default_factory=list)
     """The fake server appends the body of each request here, as text or decoded JSON, before it answers."""
     paths: list[str] = field(default_factory=list)
@@ -44,9 +58,7 @@ class WantedReply:
     @property
     def error(self) -> Mapping[str, Any]:
         """The body that goes with a refusal, in words that most APIs use."""
-        words = f"The fake server acts out: {self.failure}."
-        if self.failure == "context_overflow":
-            words = "context_length_exceeded: the prompt is too long for the model's maximum context length."
+        words = _WORDS.get(self.failure or "", f"The fake server acts out: {self.failure}.")
         return {"error": {"type": self.failure, "message": words}}
 
     @property

@@ -66,8 +66,9 @@ class RequestTests(ServiceContract):
             undo = host.runs.register("job", jobs := Jobs(rig))
             with refused("duplicate_run_kind", "a second handler"):
                 host.runs.register("job", jobs)
-            with refused("invalid_input", "a concurrency of 0"):
-                host.runs.register("other", jobs, concurrency=0)
+            for handler, settings in list[Any]([(jobs, {"concurrency": 0}), (jobs, {"poll_interval": 0}), (7, {})]):
+                with refused("invalid_input", f"{handler} with {settings}"):
+                    host.runs.register("other", handler, **settings)
             await start(host, "j")
             undo()
             with refused("unknown_run_kind", "a kind that is undone"):
@@ -116,6 +117,9 @@ class RequestTests(ServiceContract):
                 same(await host.runs.wake("j", scope=SCOPE, at=at), True, "the wake")
             await rig.listings()
             same(((await host.sessions.tip("j")).wake_at, jobs.advanced), (hour, []), "its time, and what ran")
+            for wrong in list[Any]([1.5e12, -1, 2**53]):
+                with refused("invalid_input", f"a wake at {wrong}"):
+                    await host.runs.wake("j", scope=SCOPE, at=wrong)
             await host.runs.wake("j", scope=SCOPE)
             same(await settled(host, "j"), "completed", "the woken job")
             same(await host.runs.wake("j", scope=SCOPE), False, "a wake after the end")

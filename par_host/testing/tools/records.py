@@ -83,8 +83,13 @@ class RecordTests(ServiceContract):
             host.tools.register(lambda word: [len(word)], name="look", approval=True)
             run = RunContext(logs.add(await host.sessions.create(), logs.asks("asked")))
             direct, asked = [await host.tools.call("look", {"word": ""}, run=run, call_id=id) for id in ("c", "asked")]
-        same((direct.content, direct.is_json, by_model), ("[6]", True, [False, True]), "what code gets, and who called")
+            host.tools.register(lambda word: [len(word)], name="typed", approval=True, output_schema=list[int])
+            run = RunContext(session := logs.add(await host.sessions.create(), logs.asks("typed")))
+            typed = await host.tools.call("typed", {"word": ""}, run=run, call_id="typed")
+            events = await session.snapshot_events()
+        same((direct.content, direct.is_json, by_model[:2]), ("[6]", True, [False, True]), "the value, and who called")
         assert '"***"' in asked.content and asked.content.endswith("[6]"), f"the model is told {asked.content!r}"
+        assert "secret" not in repr(events) and typed.content.endswith("\n[6]"), f"{typed} was logged as {events}"
 
     @promises(RECORDED)
     async def test_a_wrapper_can_repeat_only_an_idempotent_body(self, rig: Rig) -> None:

@@ -54,7 +54,8 @@ class Signature:
         """The docstring, and what it says of each parameter."""
         sources = [vars(self.function).get("__doc__")] if isinstance(self.function, partial) else []
         if not inspect.isclass(self._target):
-            sources.append(inspect.getdoc(self.code) if inspect.isfunction(self.code) else None)
+            own = inspect.getdoc(self.code) if inspect.isfunction(self.code) else None
+            sources.append(None if own == type.__call__.__doc__ else own)  # A bare `__call__` inherits Python's.
         text = inspect.cleandoc(next(filter(None, sources), self._target.__doc__) or "").strip()
         if "\n" not in text:
             return text, {}
