@@ -90,7 +90,7 @@ class FunctionTests(ServiceContract):
         made: Any = ToolResult
         wrongs = [{"usage": it} for it in (7, Usage(-1), Usage(cost=-1))] + [{"files": [7]}, {"waiting_for": [7]}]
         failed = [made("", 1), SystemExit(), asyncio.CancelledError(), *(made("", **it) for it in wrongs)]
-        values = [count(), made([1], usage=Usage(0, 1, cost=0)), ["\ud83d"], *failed]
+        values: list[Any] = [count(), made([1], usage=Usage(0, 1, cost=0)), ["\ud83d"], *failed]
         async with rig.host(tools=[give]) as host:
             run = RunContext(await host.sessions.create())
             results = [await host.tools.call("give", {"n": n}, run=run) for n in range(len(values))]
