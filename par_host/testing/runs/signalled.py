@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from itertools import cycle
+from itertools import chain, repeat
 from typing import Any
 
 from par_host import ActiveRun, File, RunMessage, StepStarted, TextDelta, plugin
@@ -13,12 +13,12 @@ from par_host.testing.runs.rig import SCOPE, Jobs, begin, end, outcome, queue
 
 
 class Wire:
-    """A `signals` service that delivers each message as many times as the next of `copies` says."""
+    """Signals that come as often as `copies` says in turn. The last stays, since a cycle could lose every resend."""
 
     available = True
 
     def __init__(self, *copies: int) -> None:
-        self.copies, self.queues = cycle(copies), dict[asyncio.Queue[bytes], str]()
+        self.copies, self.queues = chain(copies * 8, repeat(copies[-1])), dict[asyncio.Queue[bytes], str]()
         self.mount = {"use": plugin(provides="signals")(lambda ctx: self)}
 
     def publish(self, topic: str, data: bytes) -> None:
