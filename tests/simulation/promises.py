@@ -167,7 +167,8 @@ class Promises:
         is_shared = request.kind == "delete" and any(
             not it.is_granted or it.ended_at > request.began_at for it in others
         )
-        kinds = {self._disk.sessions[id].header.kind for id in self._disk.has(f'"{client.name}', request.scope)}
+        left = [self._disk.sessions[id].header for id in self._disk.has(f'"{client.name}', request.scope)]
+        kinds = {it.kind for it in left if it.kind != "task" or it.name == client.id}  # Its dependants name it.
         if not (is_shared or self._history.had_lapse(request.scope)):
             self.demand(kinds <= {*IDS_ONLY}, f"9: The {request.kind} of {client.name} left {sorted(kinds)}.")
 

@@ -87,6 +87,7 @@ class TurnHandler:
     async def _tidy(self, session: LogicalSession) -> bool:
         """Finish what `_abort` has left, if it has."""
         if is_left := session.wake_at is not None and session.status in ("failed", "cancelled"):
+            await self._ctx.sessions.flush(session)
             await self._release(session)
             session.append("worker/done", {}, status=session.status)
         return is_left

@@ -1,5 +1,7 @@
 """An agent as a tool. Its session is a child named after the call, so that making the call again continues it."""
 
+import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
@@ -44,6 +46,8 @@ def tool_of(agent: Agent, registry: AgentRegistry) -> Callable[..., Awaitable[To
         try:
             result = await call.outcome()
         except ParError as error:
+            if error.code in _UNRECORDED and not call.active:  # An earlier try may have left it open.
+                registry.hold(asyncio.create_task(_end_child(registry, call), context=contextvars.Context()))
             return _failure(call, error)
         if result.approvals or registry.agents.get(result.agent, agent).output_type is None:
             note = f"\n[This is not a whole answer: {_CUT[result.finish]}.]" if result.finish in _CUT else ""
@@ -55,6 +59,17 @@ def tool_of(agent: Agent, registry: AgentRegistry) -> Callable[..., Awaitable[To
         return ToolResult(to_json(data).decode(), usage=result.usage, is_json=True, decimals=decimals_in(data))
 
     return ask
+
+
+async def _end_child(registry: AgentRegistry, call: TurnRequest) -> None:
+    while True:
+        try:
+            await registry.ctx.runs.cancel(call.session_id, scope=call.scope)
+            return
+        except ParError as error:
+            if error.code not in _UNRECORDED or registry.ctx.stopping:
+                return
+        await asyncio.sleep(0.5)
 
 
 def _failure(call: TurnRequest, error: ParError) -> ToolResult:

@@ -180,16 +180,20 @@ class Holder:
             raise no_handler(session.header.kind)
         run = Run(self._sessions)
         run.hold(session)
-        await self.cancel_children(session)
-        was_waiting = session.status == "waiting"
-        await kind.handler.abandon(run, reason)
-        if (
-            was_waiting
-            and is_child(header := session.header)
+        header = session.header
+        # The parent may wait for what this child does. It is woken twice, since a crash may come between.
+        wakes = (
+            session.status == "waiting"
+            and is_child(header)
             and not self._is_ending((header.scope, header.parent or ""))
-        ):
+        )
+        if wakes:
+            await _unless_refused(self._wake(header.id, scope=header.scope))
+        await self.cancel_children(session)
+        await kind.handler.abandon(run, reason)
+        if wakes:
             await self._sessions.flush(session)
-            await _unless_refused(self._wake(header.id, scope=header.scope))  # Its parent may wait for the same.
+            await _unless_refused(self._wake(header.id, scope=header.scope))
 
     def _is_ending(self, parent: Key) -> bool:
         """Whether this host holds the parent, and so is ending its children."""
