@@ -173,12 +173,12 @@ class World:
         else:
             node.store.broken[fault.kind] = self.clock.now + fault.seconds, False
 
-    def kill(self, node, downtime):
+    def kill(self, node, downtime, *, is_clean=False):
         if node.process.is_alive:
             self.note(node, "ends")
             node.process.is_alive = node.is_up = False
             self.history.cut_off()
-            self.history.kills += not node.is_stopping
+            self.history.kills += not is_clean
             self.disk.revoke(node.store, waiting_too=True)
             for answer in node.answers:
                 if not answer.done():
@@ -209,7 +209,7 @@ class World:
             except (Died, ParError) as error:
                 self.note(node, "stopped with", repr(error))
             await asyncio.sleep(0.01)
-            self.kill(node, 0.1)
+            self.kill(node, 0.1, is_clean=True)
 
 
 def _is_in(key, scope):

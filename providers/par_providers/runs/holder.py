@@ -51,8 +51,8 @@ class Holder:
         self._suspect: Run | None = None
         self.failing: dict[Key, asyncio.Task[None]] = {}
         """Runs whose caller was told of a failure that is not stored yet."""
-        self._doomed: dict[Key, tuple[int, ParError]] = {}
-        """Those of them that may have no end in their log yet, with its length at the failure, and the reason."""
+        self._doomed: dict[Key, tuple[SessionEvent | None, ParError]] = {}
+        """Those of them that may have no end in their log yet, with their first event and the reason."""
 
     async def advance(self, run: Run, kind: Kind, session: LogicalSession) -> Any:
         """For a caller. What it raises has ended the run too, unless the run is detached."""
@@ -148,7 +148,9 @@ class Holder:
             run.has_ended = True
             is_cancel = not isinstance(error, Exception)
             is_the_callers = session.seq > run.held_seq and (is_cancel or not run.detached)
-            if run.was_cancelled or (is_the_callers and not run.suspended):
+            # A child that waits is its parent's to end or to resume.
+            is_kept = run.suspended or (is_cancel and session.status == "waiting" and is_child(session.header))
+            if run.was_cancelled or (is_the_callers and not is_kept):
                 try:
                     if run.was_cancelled:  # No log shows a child that is still starting.
                         await self._cancel_here(
@@ -279,7 +281,10 @@ class Holder:
             run.unstored = error
         if run.unstored:
             if not (run.suspended or run.is_stored):
-                self._doomed[key] = session.seq, cancelled() if run.was_cancelled else run.unstored
+                start = None
+                with suppress(ParError):  # If it was never stored, it is still in memory.
+                    start = await session.event_at(session.turn.start if session.turn else 0)
+                self._doomed[key] = start, cancelled() if run.was_cancelled else run.unstored
             if key not in self.failing:
                 await self._sessions.open(session.id, scope=session.header.scope)
                 task = asyncio.create_task(self._store_end(run, key, run.unstored), context=contextvars.Context())
@@ -316,8 +321,11 @@ class Holder:
 
     async def _end_doomed(self, session: LogicalSession) -> None:
         if doomed := self._doomed.get(key := key_of(session.header)):
-            if had_begun(session, doomed[0]):
-                await self.abandon(session, doomed[1])
+            start, reason = doomed
+            # After a lost lease, the session's run may be another caller's.
+            is_same = not start or (had_begun(session, start.seq + 1) and start == await session.event_at(start.seq))
+            if is_same and is_unfinished(session):
+                await self.abandon(session, reason)
             await self._sessions.flush(session)
             self._doomed.pop(key, None)
 
