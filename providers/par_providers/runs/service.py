@@ -206,7 +206,7 @@ class Runs:
         id, scope = tip.header.id, tip.header.scope
         ends = [event for event in await self._sessions.read(id, tip.seq, scope=scope) if event.type == "turn/end"]
         status = ends[0].data["status"] if ends else (await self._sessions.tip(id, scope=scope)).status
-        return is_unfinished(tip) and status == "cancelled"
+        return status == "cancelled" and (bool(ends) or is_unfinished(tip))
 
     async def append(self, id: str, events: Sequence[tuple[str, Mapping[str, Any]]], *, scope: AnyScope) -> None:
         tip = await self._sessions.tip(id, scope=scope)

@@ -74,8 +74,10 @@ class GuardedCall:
             with suppress(Exception):  # Repair answers a call that is left open.
                 self._finish(ToolResult(f"The call was cancelled: {fate}.", True, "cancelled", self._usage(None)))
             self._over = True
-            if self._approval.may_be_pending:
-                await self._approval.withdraw()
+            if self._approval.may_be_pending and self._session:
+                with suppress(ParError):  # If the lease is lost, the approval is its new holder's.
+                    await self._ctx.sessions.flush(self._session)
+                    await self._approval.withdraw()
             raise
         finally:
             self._over = True
