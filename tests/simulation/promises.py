@@ -193,6 +193,7 @@ class Promises:
             is_orphan = header.parent and (scope, header.parent) not in logs
             is_cut_off = self._history.was_cut_off(0) or self._history.had_storage_failure(scope)
             is_excused = self._history.may_have_orphans(scope) or (header.kind in IDS_ONLY and is_cut_off)
+            is_excused |= header.kind == "conversation" and self._history.may_have_lost_an_end(scope)
             self.demand(not is_orphan or is_excused, f"9: {id} has outlived its parent.")
             if header.kind == "conversation":
                 await self._check_requests(host, header, events)

@@ -302,6 +302,8 @@ class Holder:
                     with suppress(ParError):
                         await self._sessions.close(session)
                 try:
+                    if await self._is_orphan(session.header):
+                        break
                     async with self._sessions.exclusive(session.id, scope=session.header.scope, wait=0) as again:
                         if is_held or again.status == "running" or again.seq <= session.seq:
                             await self._end_doomed(again)
@@ -315,9 +317,13 @@ class Holder:
             with suppress(ParError):
                 if is_held:
                     await self._sessions.close(session)
-        with suppress(ParError):  # A deletion of its parent has not seen a session that was never stored.
-            if is_child(header := session.header) and not await self._find(str(header.parent), header.scope):
-                await self._sessions.delete(header.id, scope=header.scope)
+        with suppress(ParError):
+            if await self._is_orphan(session.header):
+                await self._sessions.delete(session.id, scope=session.header.scope)
+
+    async def _is_orphan(self, header: SessionHeader) -> bool:
+        """A deletion of its parent does not see a session that has never been stored."""
+        return is_child(header) and not await self._find(str(header.parent), header.scope)
 
     async def _end_doomed(self, session: LogicalSession) -> None:
         if doomed := self._doomed.get(key := key_of(session.header)):

@@ -85,7 +85,9 @@ class Branches:
 
     def result(self) -> Any:
         """Raises `Failed` and `StepSuspended`. With no branch, only `collect` has a result; the others give null."""
-        failure = next((outcome for outcome in self._outcomes if isinstance(outcome, Failed)), None)
+        failures = (outcome for outcome in self._outcomes if isinstance(outcome, Failed))
+        # A branch whose closing was cut off fails as cancelled, and must not hide the failure that closed it.
+        failure = min(failures, key=lambda each: each.error["code"] == "cancelled", default=None)
         if failure and self._reduce == "collect":
             raise failure
         relevant = self._outcomes[: self._needed]
