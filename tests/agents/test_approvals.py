@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from par_host import ApprovalPolicy, ToolContext, plugin
+from par_host import ApprovalPolicy, ParError, ToolContext, plugin
 from support.agents import Gate, call, failing, logged, running, said
 from support.runs import Bank
 
@@ -109,6 +109,21 @@ async def test_cancel_abandons_a_waiting_turn_and_withdraws_its_approvals(bank):
         assert (await host.approvals.get(second)).status == "withdrawn"
         assert (await host.agents.invoke("a", "more", session_id="s")).text == "next"
     assert bank.paid == []
+
+
+@pytest.mark.parametrize("ending", ["cancel", "failure"])
+async def test_ending_an_imported_copy_spares_the_approval_of_its_source(bank, ending):
+    async with running(call("pay", amount=5), ParError("Down.", code="down")) as (host, _):
+        [id] = await pause(host, bank)
+        await host.sessions.import_(host.sessions.export("s"), id="copy")
+        if ending == "cancel":
+            assert await host.agents.cancel("copy")
+        else:
+            with failing("down"):
+                await host.agents.resume("copy")
+        assert (await host.approvals.get(id)).status == "pending"
+        assert await host.agents.cancel("s")
+        assert (await host.approvals.get(id)).status == "withdrawn"
 
 
 async def test_a_host_that_lacks_the_tool_does_not_use_the_approval_up(bank):

@@ -50,6 +50,9 @@ async def test_a_composition_names_functions_and_the_check_finds_a_missing_one(m
     async with running("Hi.", agents=agents) as (host, model):
         assert ((await host.agents.invoke("a", "Hi")).text, model.requests[0].instructions) == ("HI.", "Be brief.")
         assert [fault.code for fault in await host.agents.check("b")] == ["unknown_function"]
+        with failing("unknown_function"):
+            await host.agents.invoke("b", "Hi")
+        assert len(model.requests) == 1
 
 
 @pytest.mark.parametrize(

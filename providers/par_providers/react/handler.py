@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -407,10 +407,12 @@ class TurnHandler:
         That includes those with a result, which a cancel gives at once, but not those that a fork has from its source.
         """
         scope, surface = session.header.scope, session.surface
-        for call in _latest_calls(session):
+        calls = _latest_calls(session)
+        withdraws = calls and self._ctx.approvals and not await self._is_copy(session)
+        for call in calls:
             if but_open and call in surface.pending:
                 continue
-            if self._ctx.approvals:
+            if withdraws:
                 await self._ctx.approvals.withdraw(call.id, scope=scope)
             try:
                 if self._is_agent(call):
@@ -422,6 +424,20 @@ class TurnHandler:
                     raise
         if not but_open:
             await self._ctx.runs.cancel_children(session)
+
+    async def _is_copy(self, session: LogicalSession) -> bool:
+        """Whether it was imported under another id while it waited. The approvals are then still its source's."""
+        header, start = session.header, session.turn.start if session.turn else 0
+        if not (waits := (await record.read(session.snapshot_events, start, session.seq)).approvals):
+            return False
+        try:
+            asker = (await self._ctx.approvals.get(waits[0], scope=header.scope)).session_id
+            source = header if asker == header.id else (await self._ctx.sessions.tip(asker, scope=header.scope)).header
+            return source != header and source == replace(header, id=asker)
+        except ParError as error:
+            if error.code not in ("approval_not_found", "session_not_found"):
+                raise
+            return False
 
     def _is_agent(self, call: ToolCall) -> bool:
         return any(agent.as_tool and tool_name(agent.name) == call.name for agent in self._registry.agents.values())

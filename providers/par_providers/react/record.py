@@ -32,8 +32,9 @@ class TurnRecord:
     """When it was last worked on."""
     digests: set[str] = field(default_factory=set)
     """Of the request that began it, and of each that steered it."""
+    approvals: Sequence[str] = ()
     client_calls: tuple[ClientCall, ...] = ()
-    """Those of its latest wait."""
+    """Both are those of its latest wait."""
     needs: Sequence[str] = ()
     """The kinds of code that its present agent had."""
     was_called_off: bool = False
@@ -74,6 +75,7 @@ class TurnRecord:
             self.end, self.status = data, data.get("status", "waiting" if kind == "turn/wait" else "running")
             self.text = data.get("text", self.text)
             if kind == "turn/wait":
+                self.approvals = data.get("approvals", ())
                 self.client_calls = tuple(ClientCall(**call) for call in data.get("client_calls", ()))
             if kind == "turn/resume":  # It has the model and the settings, if the caller changed them.
                 self.start = {**self.start, **data}
@@ -83,7 +85,7 @@ class TurnRecord:
     ) -> RunResult[Any]:
         """What the run gave or raised, as far as the log tells."""
         if self.status == "waiting":
-            approvals = [await registry.ctx.approvals.get(id, scope=scope) for id in self.end.get("approvals", ())]
+            approvals = [await registry.ctx.approvals.get(id, scope=scope) for id in self.approvals]
             waits: dict[str, Any] = {"approvals": tuple(approvals), "client_calls": self.client_calls}
             return RunResult("", "waiting", session_id, self.usage, agent=self.agent, **waits)
         if self.status != "completed":

@@ -58,6 +58,9 @@ class TurnRunner:
         ctx, call = self._ctx, self.call
         options = merged(agent.options, call.options)
         ctx.check_options(options)
+        for function in code.functions_of(agent):  # One that is missing must not cost a model call or a tool's effect.
+            if isinstance(function, str):
+                code.resolved(function, ctx.root)
         run = replace(self._run, agent=agent.name, options=options)
         await load_files(ctx, parts, self._session.id, run.scope)
         tools: list[ToolSpec] = []
