@@ -480,7 +480,7 @@ class ProvidersContract(ServiceContract):
                 host.providers.register(name, cast(Any, SimpleNamespace(complete=print, price_list=vendor)))
             same([await host.providers.cost(it, usages[0]) for it in ("gift/m", "paid/m")], [0, None], "the costs")
             for name in ("paid", "anthropic") if find_spec("genai_prices") else ():
-                costs = [await host.providers.cost(f"{name}/claude-sonnet-4-5", usage) for usage in usages]
+                costs = [await host.providers.cost(f"{name}/claude-sonnet-5-6", usage) for usage in usages]
                 same(costs, [0.003, 0.0045, 0.00192, 0.0033], f"the costs at {name}")
 
     @promises(FITTED)

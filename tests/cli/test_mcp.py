@@ -8,7 +8,7 @@ from par_host import testing
 from support.cli import HOSTILE, par
 
 TINY = str(Path(testing.__file__).with_name("_mcp_server.py"))
-TOOLS = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit")}
+TOOLS = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit", "swap", "show")}
 REFUSER = """
 import json, sys
 for line in sys.stdin:
@@ -36,7 +36,7 @@ def test_states_and_tools():
     plain, as_json = par("mcp", "list"), par("mcp", "list", "--json")
     assert (plain.code, as_json.code) == (0, 0)
     tools = [f"  {name}" for name in TOOLS]
-    assert plain.out.splitlines() == ["tiny (stdio): ready, 4 tools", *tools, "off (stdio): disabled"]
+    assert plain.out.splitlines() == ["tiny (stdio): ready, 6 tools", *tools, "off (stdio): disabled"]
     tiny = {"name": "tiny", "transport": "stdio", "status": "ready", "error": None, "tools": TOOLS, "skipped": {}}
     assert as_json.json == [tiny, {**tiny, "name": "off", "status": "disabled", "tools": {}}]
 
@@ -48,7 +48,7 @@ def test_a_failed_server_exits_1_and_cannot_drive_the_terminal():
     plain, as_json = par("mcp", "list"), par("mcp", "list", "--json")
     assert (plain.code, as_json.code) == (1, 1)
     first, error, second, *_ = plain.out.splitlines()
-    assert (first, second) == ("bad (stdio): failed", "tiny (stdio): ready, 4 tools")
+    assert (first, second) == ("bad (stdio): failed", "tiny (stdio): ready, 6 tools")
     assert error.startswith("  error: ") and "title" in error
     assert (plain.out + plain.err).replace("\n", "").isprintable()
     assert [(it["status"], it["error"] and it["error"]["code"]) for it in as_json.json] == [

@@ -28,7 +28,8 @@ from par_providers.runs.live import Live
 
 _PAGE = 256
 _CUT_OFF = ("running", "interrupted")
-_TROUBLE = ("storage_failure", "lease_lost", "seq_conflict", "session_exists", "session_busy")
+_LOST = ("lease_lost", "seq_conflict", "session_exists")
+_TROUBLE = (*_LOST, "storage_failure", "session_busy")
 _LACKING = ("unknown_", "deps_required")
 
 
@@ -286,21 +287,18 @@ class Holder:
                     start = await session.event_at(session.turn.start if session.turn else 0)
                 self._doomed[key] = start, cancelled() if run.was_cancelled else run.unstored
             if key not in self.failing:
-                await self._sessions.open(session.id, scope=session.header.scope)
-                task = asyncio.create_task(self._store_end(run, key, run.unstored), context=contextvars.Context())
+                if is_held := run.unstored.code not in _LOST:  # The next turn must not share a lease that is gone.
+                    await self._sessions.open(session.id, scope=session.header.scope)
+                task = asyncio.create_task(self._store_end(session, key, is_held), context=contextvars.Context())
                 self.failing[key] = task
                 task.add_done_callback(lambda _: self.failing.pop(key))
 
-    async def _store_end(self, run: Run, key: Key, failure: ParError) -> None:
+    async def _store_end(self, session: LogicalSession, key: Key, is_held: bool) -> None:
         """If the lease is lost with all that was unwritten, the run is ended anew."""
-        session, pause, is_held = run.session, 0.05, True
+        pause = 0.05
         try:
             while True:
                 await asyncio.sleep(pause := min(pause * 2, 1))
-                if is_held and failure.code in ("lease_lost", "seq_conflict", "session_exists"):
-                    is_held = False
-                    with suppress(ParError):
-                        await self._sessions.close(session)
                 try:
                     if await self._is_orphan(session.header):
                         break
@@ -309,9 +307,12 @@ class Holder:
                             await self._end_doomed(again)
                     break
                 except ParError as error:
-                    failure = error
                     if error.code not in _TROUBLE:
                         return
+                    if is_held and error.code in _LOST:
+                        is_held = False
+                        with suppress(ParError):
+                            await self._sessions.close(session)
         finally:
             self._doomed.pop(key, None)
             with suppress(ParError):
