@@ -1,4 +1,5 @@
 import os
+from zlib import crc32
 
 import pytest
 
@@ -7,6 +8,28 @@ GROUPS = {
     "local_model": ("local/",),  # one model in memory at a time
 }
 """The `real` tests under these paths run in one worker."""
+SAMPLED = (
+    "cli/test_approvals.py",
+    "cli/test_sessions_moving.py",
+    "cli/test_workflow.py",
+    "inspector/test_inspector.py",
+    "local/test_local_server.py",
+    "mcp_client/test_oauth.py",
+    "mcp_real/test_conformance.py",
+    "models/test_ollama_real.py",
+    "queries/test_contract.py::TestPostgresBesideItsStoreBehindPgBouncer",
+    "signals/test_processes.py",
+    "storage/test_postgres_contract.py::TestSessions",
+    "storage/test_postgres_contract.py::TestStorageBehindPgBouncer",
+    "stores/test_jsonl_sessions.py",
+    "stores/test_ledger.py",
+    "stores/test_machine.py",
+    "stores/test_runs.py",
+    "stores/test_shared_rate.py",
+    "temporal/test_contract.py",
+    "workflows/test_kills.py",
+)
+"""Of the `real` tests under each of these, `--all` runs a fixed third, and `--release` all."""
 
 
 def pytest_addoption(parser):
@@ -28,6 +51,11 @@ def turn(item):
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    for path in SAMPLED:
+        slow = [item for item in items if item.nodeid.startswith(f"tests/{path}") and item.get_closest_marker("real")]
+        slow = [item for item in slow if not item.get_closest_marker("release")]
+        for item in sorted(slow, key=lambda item: crc32(item.nodeid.encode()))[(len(slow) + 2) // 3 :]:
+            item.add_marker(pytest.mark.release)
     for item in items:
         if item.get_closest_marker("release"):
             item.add_marker(pytest.mark.real)

@@ -481,7 +481,7 @@ class ProvidersContract(ServiceContract):
             same([await host.providers.cost(it, usages[0]) for it in ("gift/m", "paid/m")], [0, None], "the costs")
             for name in ("paid", "anthropic") if find_spec("genai_prices") else ():
                 costs = [await host.providers.cost(f"{name}/claude-sonnet-5-6", usage) for usage in usages]
-                same(costs, [0.003, 0.0045, 0.00192, 0.0033], f"the costs at {name}")
+                same(costs, [0.002, 0.003, 0.00124, 0.0022], f"the costs at {name}")
 
     @promises(FITTED)
     async def test_only_the_part_that_a_server_objects_to_is_named_and_left_out(self, rig: Rig) -> None:

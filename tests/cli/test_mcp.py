@@ -8,7 +8,7 @@ from par_host import testing
 from support.cli import HOSTILE, par
 
 TINY = str(Path(testing.__file__).with_name("_mcp_server.py"))
-TOOLS = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit", "swap", "show")}
+TOOLS = {f"mcp__tiny__{name}": name for name in ("add", "ask", "fail", "quit", "show", "swap")}
 REFUSER = """
 import json, sys
 for line in sys.stdin:

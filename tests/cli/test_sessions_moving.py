@@ -174,7 +174,7 @@ def test_set_applies_to_the_source_of_a_copy_only():
     assert list(exports()) == ["a"]
 
 
-@pytest.mark.real
+@pytest.mark.release
 def test_a_killed_copy_resumes():
     fill(400)
     with par_process("sessions", "copy", "--to", "other.toml") as process:

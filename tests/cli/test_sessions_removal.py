@@ -66,7 +66,7 @@ def test_no_model_key_is_needed_and_no_retention_starts(words):
     assert "b" in exports()
 
 
-@pytest.mark.real
+@pytest.mark.release
 @pytest.mark.parametrize("words", ["sessions delete a", "erase user:ana"])
 def test_a_terminal_is_asked_first(words):
     for answer, code, left in (("\n", 1, ["a", "b"]), ("y\n", 0, ["b"])):

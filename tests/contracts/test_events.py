@@ -133,6 +133,7 @@ def test_a_fault_is_rejected(fault, test, promise, detail):
     assert_rejected(testing.EventsContract, broken(quick, fault), test, promise, detail)
 
 
+@pytest.mark.release
 def test_doing_nothing_fails_every_test():
     assert_all_fail(Hasty, broken(bus, DoesNothing))
 

@@ -97,5 +97,6 @@ def test_a_fault_is_rejected(fault, test, promise, detail):
     assert_rejected(testing.ProvidersContract, broken(registry, fault), test, promise, detail)
 
 
+@pytest.mark.release
 def test_doing_nothing_fails_every_test():
     assert_all_fail(testing.ProvidersContract, broken(registry, DoesNothing))

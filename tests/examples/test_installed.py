@@ -56,6 +56,7 @@ def test_the_audit_plugin_passes_its_tests_on_every_store(venv, tmp_path_factory
     assert "TestPlugin::" in output and "SKIPPED" not in output
 
 
+@pytest.mark.release
 def test_par_audit_reports_on_par_run(venv, tmp_path):
     composition = '[plugins.audit]\n[providers.mock]\n[agents.assistant]\nmodel = "mock/any"\n'
     (tmp_path / "compose.toml").write_text(composition)

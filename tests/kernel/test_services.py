@@ -77,7 +77,7 @@ async def test_an_absent_optional_service_is_none():
             host.get("kep")
 
 
-@pytest.mark.real
+@pytest.mark.release
 def test_types_survive_under_mypy(write):
     write(
         "typed.py",

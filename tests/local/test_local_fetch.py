@@ -100,6 +100,7 @@ async def fetch(name):
         return await ask(host, name, max_tokens=1)
 
 
+@pytest.mark.release
 async def test_a_download_resumes_after_a_cancel_and_is_then_used_offline(hub, gguf, capsys, monkeypatch):
     hub.fault = "stall"
     call = asyncio.create_task(fetch(NAME))

@@ -303,7 +303,7 @@ async def test_an_observer_can_neither_hide_a_failure_nor_undo_a_success(caplog)
     assert "OSError: Full" in caplog.text
 
 
-@pytest.mark.real
+@pytest.mark.release
 @pytest.mark.xdist_group("temporal")
 @pytest.mark.parametrize("elsewhere", [False, True])
 async def test_a_temporal_step_nests_on_its_runs_host_and_names_the_run_on_another(seen, tmp_path, elsewhere):

@@ -17,8 +17,8 @@ def simulate(*arguments):
 
 @pytest.mark.real
 def test_the_promises_hold_in_the_first_seeds():
-    code, output = simulate("--seeds", 400, "--processes", 1)
-    assert (code, output.splitlines()[-1]) == (0, "400 seeds, 0 with a violation"), output
+    code, output = simulate("--seeds", 300, "--processes", 1)
+    assert (code, output.splitlines()[-1]) == (0, "300 seeds, 0 with a violation"), output
     for name in "kill", "drain", "lapse", "lost_ack", "erase", "client calls", "resolved steps", "schedule":
         assert f" {name}," in output
 

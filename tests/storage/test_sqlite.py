@@ -270,6 +270,7 @@ async def test_deleting_interleaved_sessions_leaves_no_text():
         assert await contents(storage, leases[0].session_id) == logs[leases[0].session_id]
 
 
+@pytest.mark.release
 async def test_the_space_of_deleted_sessions_is_used_again_and_rows_that_move_leave_no_copy():
     chance, logs, leases, sizes = random.Random(1), {}, {}, []
 

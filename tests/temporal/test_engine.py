@@ -137,6 +137,7 @@ async def test_a_worker_keeps_to_its_step_concurrency_and_a_step_that_nobody_tak
     assert cluster.engine["task_queue"] in caplog.text
 
 
+@pytest.mark.release
 async def test_a_worker_that_cannot_do_the_step_is_an_error_and_the_run_is_kept(tmp_path):
     async def case(code, **wrong):
         (tmp_path / code).mkdir()

@@ -97,7 +97,7 @@ async def test_a_result_arrives_whole():
     )
 
 
-@pytest.mark.real
+@pytest.mark.release
 async def test_a_table_keeps_its_rows_and_its_labels():
     import pandas as pd
 
