@@ -122,6 +122,7 @@ GUARDED = """
 import contextlib, socket
 import httpcore, httpx, pytest
 from par_host import Host, ParError
+from par_host.toolkit.http.connection import DirectConnection, Response
 
 sent = []
 REMOTE = "https://models.invalid/v1"
@@ -135,6 +136,11 @@ async def transport(self, request):
     return httpcore.Response(200, content=body())
 
 httpcore.AsyncConnectionPool.handle_async_request = httpcore.AsyncHTTPConnection.handle_async_request = transport
+
+async def send(self, request):
+    return Response(200, [], (await transport(self, request)).stream)
+
+DirectConnection.send = send
 socket.socket.connect = lambda self, address: sent.append(address[0])
 
 class OtherLibrary:

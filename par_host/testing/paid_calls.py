@@ -11,6 +11,7 @@ import httpcore
 import pytest
 
 from par_host import Hooks, ModelRequest, ParError
+from par_host.toolkit.http.connection import DirectConnection
 
 _model: ContextVar[str | None] = ContextVar("par_host.testing.model", default=None)
 
@@ -44,6 +45,7 @@ def refuse_paid_calls(patches: pytest.MonkeyPatch, refused: list[str]) -> None:
     # A request shows its true destination behind a proxy, and on a connection that is open already.
     for sender in httpcore.AsyncConnectionPool, httpcore.AsyncHTTPConnection:  # httpx sends through these too
         guard(sender, "handle_async_request", lambda request: request.url.host.decode())
+    guard(DirectConnection, "send", lambda request: request.url.host.decode())
     guard(httpcore.ConnectionPool, "handle_request", lambda request: request.url.host.decode())
     # For providers on any other library. An address that is no tuple is a Unix socket's.
     guard(socket.socket, "connect", lambda address: address[0] if isinstance(address, tuple) else "localhost")

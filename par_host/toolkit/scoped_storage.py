@@ -25,11 +25,9 @@ _REMEMBERED = 1024
 _SCOPES_NAMED = 20
 
 
+@lru_cache(256)
 def _digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:16]
-
-
-_scope_digest = lru_cache(256)(_digest)
 
 
 def _prefix(id: str) -> str:
@@ -53,7 +51,7 @@ class ScopedStorage:
     @staticmethod
     def key(id: str, scope: str) -> str:
         """What the store calls a session that is made today."""
-        return _prefix(id) + _scope_digest(scope)
+        return _prefix(id) + _digest(scope)
 
     def log(self, id: str, scope: str, *, is_new: bool = False) -> "StoredLog":
         """The place of one session, which need not exist. `is_new` says that its id has just been drawn."""
@@ -247,11 +245,11 @@ class StoredLog:
 def _shown(stored: StoredSession) -> StoredSession:
     header = stored.header
     key, id = header.id, header.name
-    if id is not None and key.startswith(id[:220]) and key.endswith(_scope_digest(header.scope)):
+    if id is not None and key.startswith(id[:220]) and key.endswith(_digest(header.scope)):
         return _with_header(stored, _renamed(header, id, None))
     # It is of format 1, or its header is damaged. A key then still tells the id, unless that was too long for it.
     if (parts := _KEY.fullmatch(key)) and parts[2] == _digest(parts[1]):
-        scope = header.scope if parts[3] == _scope_digest(header.scope) else UNKNOWN_SCOPE
+        scope = header.scope if parts[3] == _digest(header.scope) else UNKNOWN_SCOPE
         return _with_header(stored, replace(header, id=parts[1], scope=scope, name=None))
     return stored if id is None else _with_header(stored, _renamed(header, key, None))
 

@@ -310,3 +310,46 @@ def test_no_proxy(monkeypatch, no_proxy, host, exempt):
     monkeypatch.setenv("all_proxy", "http://proxy.test")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert proxy_for("https", host, 443) == (None if exempt else "http://proxy.test")
+
+
+ANSWER = b'{"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}'
+WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(ANSWER), ANSWER)
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (len(ANSWER), ANSWER)
+
+
+@pytest.mark.parametrize(
+    ("sent", "hangs_up", "connections"),
+    [
+        pytest.param(WHOLE, False, 1, id="whole"),
+        pytest.param(WHOLE.replace(b"\r\n", b"\n"), False, 1, id="bare line feeds"),
+        pytest.param(b"HTTP/1.1 103 Early\r\ncontent-encoding: br\r\n\r\n" + WHOLE, False, 1, id="an interim answer"),
+        pytest.param(CHUNKED + b"0\r\ncontent-encoding: br\r\n\r\n", False, 1, id="a trailer"),
+        pytest.param(WHOLE.replace(b"OK", b"OK\r\nConnection: close"), False, 2, id="not to be kept"),
+        pytest.param(WHOLE + WHOLE.replace(b"ok", b"no"), False, 2, id="an answer too many"),
+        pytest.param(b"HTTP/1.0 200 OK\r\n\r\n" + ANSWER, True, 2, id="ended by hanging up"),
+        pytest.param(WHOLE[:-1], True, None, id="short of its length"),
+        pytest.param(CHUNKED, True, None, id="short of its last chunk"),
+        pytest.param(b"SSH-2.0-OpenSSH\r\n", False, None, id="another protocol"),
+        pytest.param(b"HTTP/1.1 200 OK\r\nx: " + b"y" * 2**20, False, None, id="an endless header"),
+    ],
+)
+async def test_the_framing_of_an_answer(sent, hangs_up, connections):
+    served = []
+
+    async def serve(reader, writer):
+        served.append(asyncio.current_task())
+        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
+            while head := await reader.readuntil(b"\r\n\r\n"):
+                await reader.readexactly(int(head.rpartition(b"content-length:")[2]))
+                writer.write(sent)
+                if hangs_up:
+                    break
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener:
+        async with calling({"openai": {"base_url": f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"}}) as ask:
+            if connections:
+                assert [(await ask()).message.text for _ in range(2)] == ["ok", "ok"]
+            else:
+                assert (await ask.failure()).code == "incomplete_stream"
+        await asyncio.wait(served)
+    assert len(served) == (connections or 1)

@@ -18,7 +18,8 @@ import httpx
 from par_host import ParError
 from par_host.toolkit.http.body import read_body
 from par_host.toolkit.http.config import HttpConfig, describe
-from par_host.toolkit.http.route import Connection, Route, Target
+from par_host.toolkit.http.connection import Body, Connection, Request, Response, Url
+from par_host.toolkit.http.route import Route, Target
 from par_host.toolkit.network import root_cause
 
 _STREAMS = ("text/event-stream", "application/x-ndjson")
@@ -40,9 +41,9 @@ class CustomRoute(Target):
         self.config, self.secrets = config, secrets
         self.url = httpx.URL(url).copy_with(userinfo=b"", fragment=None)
         self._routes: dict[str, Route] = {}
-        if config.transport is None:
-            own = self.route_to(self.url)
-            self.proxy, self.dropped = own.proxy, own.dropped
+        self.keeps_connections = config.transport is None
+        if self.keeps_connections:
+            self.proxy = self.route_to(self.url).proxy
 
     def route_to(self, url: httpx.URL) -> Route:
         """A flow may call other servers too, such as one that issues tokens."""
@@ -62,10 +63,10 @@ class _Caller:
         self._held: tuple[Route, Connection] | None = None
         self._body: _Body | None = None
 
-    async def handle_async_request(self, request: httpcore.Request) -> httpcore.Response:
-        content = b"".join(request.stream)  # type: ignore[arg-type]
+    async def send(self, request: Request) -> Response:
+        extensions = {"timeout": request.timeouts}
         first = httpx.Request(
-            "POST", self._route.url, headers=request.headers, content=content, extensions=dict(request.extensions)
+            "POST", self._route.url, headers=request.headers, content=request.body, extensions=extensions
         )
         known = {*first.headers.values(), *first.url.params.values()}
         auth, response = self._config.auth, None
@@ -75,7 +76,7 @@ class _Caller:
             while wanted := await self._step(flow.asend, response):
                 added = {*wanted.headers.values(), *wanted.url.params.values()} - known
                 self._route.secrets.extend(f for v in added for f in {v, v.rpartition(" ")[2]} if len(f) > 5)
-                wanted.extensions = {**request.extensions, **wanted.extensions}
+                wanted.extensions = {**extensions, **wanted.extensions}
                 response = await self._answer(wanted)
                 # A flow that asks for every body would hold a stream back until its end, so it sees that as empty.
                 if (body := self._body) and not response.is_stream_consumed and auth and auth.requires_response_body:
@@ -88,7 +89,10 @@ class _Caller:
             raise _auth_failure("sent no request", "Have its flow yield the request.")
         if response.is_stream_consumed and "withheld" not in response.extensions:
             self._body = _Body(response, self._config.timeout)
-        return httpcore.Response(self._body.status, headers=self._body.headers, content=self._body)
+        return Response(self._body.status, self._body.headers, self._body)
+
+    def has_expired(self) -> bool:
+        return False
 
     async def aclose(self) -> None:
         try:
@@ -136,32 +140,25 @@ class _Caller:
                     raise TypeError
                 return response
         route, url = self._route.route_to(request.url), request.url
-        if self._held and (self._held[0] is not route or route.has_expired(self._held[1])):
+        if self._held and (self._held[0] is not route or self._held[1].has_expired()):
             await self._held[1].aclose()
             self._held = None
         self._held = self._held or (route, route.connection())
-        answer = await self._held[1].handle_async_request(
-            httpcore.Request(
-                request.method,
-                httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
-                headers=request.headers.raw,
-                content=request.content,
-                extensions=request.extensions,
-            )
-        )
-        return httpx.Response(answer.status, headers=answer.headers, stream=_Stream(answer))
+        target, timeouts = Url(url.raw_scheme, url.raw_host, url.port, url.raw_path), request.extensions["timeout"]
+        asked = Request(request.method.encode(), target, request.headers.raw, request.content, timeouts)
+        answer = await self._held[1].send(asked)
+        return httpx.Response(answer.status, headers=answer.headers, stream=_Stream(answer.body))
 
 
 class _Stream(httpx.AsyncByteStream):
-    def __init__(self, response: httpcore.Response) -> None:
-        self._stream: Any = response.stream
+    def __init__(self, body: Body) -> None:
+        self._body = body
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks: AsyncIterator[bytes] = aiter(self._stream)
-        return chunks
+        return aiter(self._body)
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._body.aclose()
 
 
 class _Body:

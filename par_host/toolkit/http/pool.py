@@ -1,6 +1,6 @@
-"""POSTs to one URL, over a free-list of connections of httpcore, the engine of httpx.
+"""POSTs to one URL, over a free list of connections.
 
-Its own pool looks at every connection for every request, which swamps the CPU at a few hundred of them.
+The pool of httpx looks at every connection for every request, which swamps the CPU at a few hundred of them.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from base64 import b64encode
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import unquote, urlsplit
 
 from par_host import ParError
@@ -18,9 +18,8 @@ from par_host.toolkit.http.body import failure, read_body
 from par_host.toolkit.http.config import HttpConfig
 
 if TYPE_CHECKING:
-    from httpcore import Request
-
-    from par_host.toolkit.http.route import Connection, Target
+    from par_host.toolkit.http.connection import Connection, Request
+    from par_host.toolkit.http.route import Target
 
 
 class Reader(Protocol):
@@ -62,7 +61,7 @@ class HttpPool:
         async with self._slots:
             try:
                 route = self._route or self._find_route()
-                while self._idle and route.has_expired(self._idle[-1]):
+                while self._idle and self._idle[-1].has_expired():
                     await self._idle.pop().aclose()
                 request = route.request(body, self._timeouts, headers)
                 if not (self._idle and await self._exchange(route, self._idle.pop(), request, reader, reused=True)):
@@ -97,18 +96,17 @@ class HttpPool:
         chunks, reusable = None, False
         try:
             try:
-                response = await connection.handle_async_request(request)
-            except route.dropped:
-                if reused:
+                response = await connection.send(request)
+            except Exception as error:
+                if reused and route.died_idle(error):
                     return False
                 raise
             headers = {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
-            stream: Any = response.stream
-            chunks = aiter(stream)
+            chunks = aiter(response.body)
             reader.start(response.status, headers)
             if await read_body(chunks, reader.feed, headers.get("content-encoding", "").lower()):
-                await stream.aclose()
-                reusable = True
+                await response.body.aclose()
+                reusable = not connection.has_expired()
             return True
         finally:
             if reusable and not self._closed:

@@ -1,4 +1,4 @@
-"""Plain asyncio sockets, as a network backend for httpcore.
+"""Plain asyncio sockets, with TLS. They also serve httpcore as a network backend.
 
 Its default backend, on anyio, takes several turns of the event loop and a cancel scope for every read and write.
 """
@@ -11,21 +11,20 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, TypeVar, cast
 
-import httpcore
-
+from par_host.toolkit.http import errors
 from par_host.toolkit.network import keep_alive
 
 T = TypeVar("T")
-_READ_BYTES = 1 << 16
+READ_BYTES = 1 << 16
 KEEP_ALIVE = {"idle": 30, "interval": 10, "count": 6, "unacknowledged_ms": 90_000}
 """Either way, a peer that is gone is given up after 90 seconds."""
 _MOST_UNREAD = 16
 """Reads that may pile up before the socket is left to hold the rest."""
 
 
-class Sockets(httpcore.AsyncNetworkBackend):
+class Sockets:
     def __init__(self) -> None:
-        self._scratch = memoryview(bytearray(_READ_BYTES))  # shared, since each read is copied out at once
+        self._scratch = memoryview(bytearray(READ_BYTES))  # shared, since each read is copied out at once
 
     async def connect_tcp(self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any) -> "_Socket":
         head_start: float | None = 0.25  # of each of a name's addresses over the next
@@ -38,15 +37,15 @@ class Sockets(httpcore.AsyncNetworkBackend):
                     lambda: _Socket(self._scratch, timeout), host, port, happy_eyeballs_delay=head_start
                 )
         except TimeoutError as error:
-            raise httpcore.ConnectTimeout from error
+            raise errors.ConnectTimeout from error
         except (OSError, UnicodeError) as error:
-            raise httpcore.ConnectError(str(error)) from error
+            raise errors.ConnectError(str(error)) from error
         with suppress(OSError):  # the peer may have hung up already, as the first read will tell
             keep_alive(transport.get_extra_info("socket"), **KEEP_ALIVE)
         return socket
 
 
-class _Socket(asyncio.BufferedProtocol, httpcore.AsyncNetworkStream):
+class _Socket(asyncio.BufferedProtocol):
     """What is written goes out with the next read, so that a request's head and body share a packet."""
 
     def __init__(self, scratch: memoryview, connect_timeout: float | None) -> None:
@@ -99,7 +98,7 @@ class _Socket(asyncio.BufferedProtocol, httpcore.AsyncNetworkStream):
                 self._unread.appendleft(data[max_bytes:])
             return data[:max_bytes]
         if failure := self._lost.result():
-            raise httpcore.ReadError(str(failure)) from failure
+            raise errors.ReadError(str(failure)) from failure
         return b""
 
     async def aclose(self) -> None:
@@ -133,20 +132,18 @@ class _Socket(asyncio.BufferedProtocol, httpcore.AsyncNetworkStream):
             if timer.when() < self._deadline:
                 self._timer = self._loop.call_at(self._deadline, self._expire)
             else:
-                self._waiter.set_exception(httpcore.ConnectTimeout() if self._in_handshake else httpcore.ReadTimeout())
+                self._waiter.set_exception(errors.ConnectTimeout() if self._in_handshake else errors.ReadTimeout())
 
 
-class _Tls(httpcore.AsyncNetworkStream):
+class _Tls:
     """Not asyncio's own TLS, which keeps a buffer of 256 kB for every connection."""
 
-    def __init__(self, inner: httpcore.AsyncNetworkStream, context: ssl.SSLContext, host: str | None) -> None:
+    def __init__(self, inner: "Stream", context: ssl.SSLContext, host: str | None) -> None:
         self._inner, self._received, self._to_send = inner, ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._received, self._to_send, server_hostname=host)
 
     @classmethod
-    async def over(
-        cls, inner: httpcore.AsyncNetworkStream, context: ssl.SSLContext, host: str | None, timeout: float | None
-    ) -> "_Tls":
+    async def over(cls, inner: "Stream", context: ssl.SSLContext, host: str | None, timeout: float | None) -> "_Tls":
         try:
             stream = cls(inner, context, host)
             async with asyncio.timeout(timeout):
@@ -154,9 +151,9 @@ class _Tls(httpcore.AsyncNetworkStream):
         except BaseException as error:
             await inner.aclose()
             if isinstance(error, TimeoutError):
-                raise httpcore.ConnectTimeout from error
-            if isinstance(error, ssl.SSLError | httpcore.ReadError):
-                raise httpcore.ConnectError(str(error)) from error
+                raise errors.ConnectTimeout from error
+            if isinstance(error, ssl.SSLError | errors.ReadError):
+                raise errors.ConnectError(str(error)) from error
             raise
         return stream
 
@@ -165,7 +162,7 @@ class _Tls(httpcore.AsyncNetworkStream):
             while buffer:
                 buffer = buffer[await self._pump(self._tls.write, timeout, buffer) :]
         except ssl.SSLError as error:
-            raise httpcore.WriteError(str(error)) from error
+            raise errors.WriteError(str(error)) from error
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         try:
@@ -173,7 +170,7 @@ class _Tls(httpcore.AsyncNetworkStream):
         except (ssl.SSLEOFError, ssl.SSLZeroReturnError):  # many servers just hang up; HTTP notices a cut answer
             return b""
         except ssl.SSLError as error:
-            raise httpcore.ReadError(str(error)) from error
+            raise errors.ReadError(str(error)) from error
 
     async def aclose(self) -> None:
         await self._inner.aclose()
@@ -194,36 +191,10 @@ class _Tls(httpcore.AsyncNetworkStream):
                 pass
             if self._to_send.pending:
                 await self._inner.write(self._to_send.read())
-            if data := await self._inner.read(_READ_BYTES, timeout):
+            if data := await self._inner.read(READ_BYTES, timeout):
                 self._received.write(data)
             else:
                 self._received.write_eof()
 
 
-class Proxied(httpcore.AsyncConnectionPool):
-    """One connection through a proxy. httpcore neither bounds a SOCKS handshake nor closes one that failed."""
-
-    def __init__(self, tls: ssl.SSLContext | None, proxy: httpcore.Proxy, keepalive_expiry: float) -> None:
-        self._watched = _Watched()
-        super().__init__(tls, proxy, 1, keepalive_expiry=keepalive_expiry, network_backend=self._watched)
-
-    async def handle_async_request(self, request: httpcore.Request) -> httpcore.Response:
-        try:
-            return await super().handle_async_request(request)
-        except Exception as error:
-            if type(error).__module__.startswith("socksio"):
-                raise httpcore.ProxyError("it does not speak SOCKS 5") from None
-            raise
-
-    async def aclose(self) -> None:
-        await super().aclose()
-        if self._watched.latest:
-            await self._watched.latest.aclose()
-
-
-class _Watched(Sockets):
-    latest: _Socket | None = None
-
-    async def connect_tcp(self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any) -> _Socket:
-        self.latest = await super().connect_tcp(host, port, timeout)
-        return self.latest
+Stream = _Socket | _Tls

@@ -30,34 +30,33 @@ class GroupCommit(Generic[T]):
         """Return once the item is committed. Cancelling drops it, or waits for a commit that has begun."""
         outcome = asyncio.get_running_loop().create_future()
         self._queued[outcome] = item
-        if self._writer is None:
-            self._advance()
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_queued(), name="par-commit")
         try:
             await outcome
         except asyncio.CancelledError:
             # The caller may free its lease next, and a write must not land under the following holder.
-            while self._writer and outcome in self._running:
+            while outcome in self._running:
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([self._writer])
             raise
 
     async def drain(self) -> None:
-        while self._writer:
+        while self._writer and not self._writer.done():
             await asyncio.wait([self._writer])
-
-    def _advance(self, _finished: object = None) -> None:
-        for outcome in self._running:
-            outcome.cancel()  # still open only if the loop, in shutting down, cancelled the writer
-        self._running, self._writer = {}, None
-        if self._queued:
-            self._writer = asyncio.create_task(self._write_queued(), name="par-commit")
-            self._writer.add_done_callback(self._advance)
 
     async def _write_queued(self) -> None:
         taken = [(outcome, self._queued.pop(outcome)) for outcome in list(islice(self._queued, GROUP))]
         self._running = {outcome: item for outcome, item in taken if not outcome.done()}
-        if self._running:
-            await self._write(self._running)
+        try:
+            if self._running:
+                await self._write(self._running)
+        finally:
+            for outcome in self._running:
+                outcome.cancel()  # It is still open only if the loop, in shutting down, cancelled the writer.
+            self._running = {}
+            if self._queued:
+                self._writer = asyncio.create_task(self._write_queued(), name="par-commit")
 
     async def _write(self, group: dict[asyncio.Future[None], T]) -> None:
         failure = None

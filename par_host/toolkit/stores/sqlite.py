@@ -88,7 +88,7 @@ class SqliteDatabase:
         return await self._run((self._connections or await self._opened()).reader, sql, parameters)
 
     async def look_up(self, sql: str, parameters: Parameters) -> list[Any]:
-        """`read` of one row by an index. It runs on the event loop, since the thread hop would cost more."""
+        """`read` of a few rows by an index. It runs on the event loop, since the thread hop would cost more."""
         if self._connections:
             with suppress(Exception):  # it never waits for a lock; `read` does, and explains
                 return self._connections.direct.execute(sql, parameters).fetchall()

@@ -21,16 +21,17 @@ class ForkGate(ContextDecorator):
     """A fork waits until no thread is inside. Blocks must not nest, and each must end its transactions."""
 
     def __init__(self) -> None:
-        self._changed, self._inside, self._forks = threading.Condition(threading.Lock()), 0, 0
+        self._lock = threading.Lock()  # Taking it directly spares every statement four calls in Python.
+        self._changed, self._inside, self._forks = threading.Condition(self._lock), 0, 0
 
     def __enter__(self) -> None:
-        with self._changed:
+        with self._lock:
             while self._forks:
                 self._changed.wait()
             self._inside += 1
 
     def __exit__(self, *exception: object) -> None:
-        with self._changed:
+        with self._lock:
             self._inside -= 1
             if self._forks:
                 self._changed.notify_all()

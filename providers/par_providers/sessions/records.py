@@ -82,7 +82,7 @@ def _plain(value: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it has a cycle, or over {MAX_DEPTH} levels")
     if isinstance(value, (list, tuple)):
-        return [_plain(item, depth + 1) for item in value]
+        return [item if type(item) in _SCALARS else _plain(item, depth + 1) for item in value]
     if not isinstance(value, (dict, Mapping)):
         raise ValueError(f"it holds a {type(value).__name__}")
     plain = {}

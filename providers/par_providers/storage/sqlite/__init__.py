@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from itertools import count
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,8 @@ SORTED_AT_ONCE = 2000
 """A listing sorts so many sessions itself. With more to choose from, it walks an index of ids that is in memory."""
 _ORDERED_AT_ONCE = 20_000
 _LARGEST = 2**63 - 1
+_FEW = 16
+"""So many records are read on the event loop. Decoding them there takes longer than that in any case."""
 
 
 class SqliteStorage:
@@ -82,6 +86,7 @@ class SqliteStorage:
         self._due: dict[str | None, dict[str, StoredSession]] = {}
         """For each `kind` asked, the last listing of due sessions, by key and revision."""
         self._ordered_up_to, self._ordered_in_epoch = 0, ""
+        self._writer_id, self._writes = os.urandom(10).hex(), count()
 
     @property
     def location(self) -> str:
@@ -98,7 +103,7 @@ class SqliteStorage:
         check_counts(start=start, stop=stop)
         span = _named(session_id) | {"start": min(start, _LARGEST), "stop": min(stop, _LARGEST)}
         try:
-            rows = await self._database.read(_READ, span)
+            rows = await (self._database.look_up if stop - start <= _FEW else self._database.read)(_READ, span)
             tail, lines = rows[0] if rows else (0, None)
             stop = max(start, min(stop, tail))
             records: list[str] = [] if lines is None else lines.decode().split("\n")
@@ -172,7 +177,7 @@ class SqliteStorage:
         batch.check()
         if not batch.records and not batch.create:
             return await self._check_tail(batch)
-        revision = os.urandom(12).hex()
+        revision = f"{self._writer_id}{next(self._writes):x}"
         row: list[Any] = [header.id, batch.start, checksums.sealed_records(batch), digest(header.id)]
         row += [revision, batch.updated_at, batch.status, batch.wake_at]
         row += (
@@ -273,6 +278,7 @@ def _listed(id: str, scope: str, kind: str, header: bytes, *state: Any) -> Store
     return StoredSession(_header(id, header) or SessionHeader(id, scope, kind, created_at=0), *state)
 
 
+@lru_cache(256)  # A piece of work looks at its few sessions again and again.
 def _header(session_id: str, stored: bytes) -> SessionHeader | None:
     with suppress(ParError, UnicodeDecodeError):
         if (header := checksums.checked_header(session_id, stored.decode())).id == session_id:

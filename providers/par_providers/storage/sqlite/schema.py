@@ -5,12 +5,14 @@ So names and text are kept only in `headers` and `events`, whose rows are added 
 are blanked. `states` and the indexes do move, and so hold digests in place of names.
 """
 
+from functools import lru_cache
 from hashlib import blake2b
 
 from par_host import ParError, SessionHeader
 from par_host.toolkit import SqliteDatabase
 
 
+@lru_cache(256)
 def digest(name: str | bytes) -> int:
     """Only 32 bits, so that a stray copy tells little. A lookup must therefore compare the name as well."""
     data = name.encode(errors="surrogatepass") if isinstance(name, str) else name
