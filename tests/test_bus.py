@@ -212,7 +212,7 @@ async def test_a_turn_ends_as_completed_failed_or_cancelled():
 
 
 # Every built-in event needs a scenario: a function that causes it through the public API.
-# A feature that adds a type adds its scenario below, and its row to docs/events.md.
+# A feature that adds a type adds its scenario below, and its row to docs/observability.md.
 
 SCENARIOS = {}
 
