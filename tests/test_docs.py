@@ -137,6 +137,17 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+@pytest.mark.real
+def test_the_readmes_refund_is_made_once():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    script, shown = (block["code"] for block in FENCE.finditer(readme) if "refund.py" in block["code"])
+    Path("refund.py").write_text(script)
+    first, second = (subprocess.run([sys.executable, "refund.py"], capture_output=True, text=True) for _ in range(2))
+    assert (first.returncode, second.returncode) == (-9, 0)
+    assert shown.endswith(f"goes on\n{second.stdout}$ cat payments.txt\n{Path('payments.txt').read_text()}")
+    assert Path("payments.txt").read_text() == "refunded A7\n"
+
+
 def test_the_tables_name_only_flags_that_exist():
     sources = [*(ROOT / "par_host").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
     known = set(re.findall(r'"(--[a-z-]+)"', "".join(path.read_text(encoding="utf-8") for path in sources)))
