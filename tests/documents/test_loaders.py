@@ -74,6 +74,14 @@ def test_every_encoding_and_line_end_reads_alike(load, extension, text, expected
             assert [part.text for part in parts] == [expected], (encoding, end)
 
 
+@pytest.mark.parametrize("line", ["Über die Größe wird später entschieden.\n", "列車は五時に出発します。\n"])
+def test_a_damaged_byte_spoils_no_other_text(load, line):
+    [part] = load("txt", line.encode() * 3 + b"a\xffb\n")
+    assert part.text == line * 3 + "a\ufffdb\n"
+    [warning] = part.warnings
+    assert "damaged" in warning and "(line 4)" in warning
+
+
 def test_the_whole_file_decides_its_encoding(load):
     assert load("txt", b"a" * 200_000 + b" caf\xe9")[0].text.endswith(" café")
     assert load("txt", "Привет, мир".encode("utf-16-le"))[0].text == "Привет, мир"
