@@ -164,6 +164,32 @@ async def test_a_bad_summary_truncates_and_keeps_the_earlier_one(bad):
     assert size(chat.last) < 520
 
 
+OUTAGES = [ParError("Down.", code="server_error", retryable=True), ParError("No credit.", code="quota_exceeded")]
+ONE_ATTEMPT = {"retry": {"max_attempts": 1}}
+
+
+@pytest.mark.parametrize("outage", OUTAGES, ids=lambda error: error.code)
+async def test_an_outage_puts_a_summary_off_and_drops_nothing(outage):
+    async with Chat("one", "two", summaries=[outage, "Gist"], plugins=ONE_ATTEMPT, threshold=1000) as chat:
+        await chat.fill()
+        assert ((await chat.ask()).text, chat.events) == ("one", [])
+        assert size(chat.last) > 1000
+        await chat.ask()
+    assert [event.summarized for event in chat.events] == [True]
+
+
+@pytest.mark.parametrize("outage", OUTAGES, ids=lambda error: error.code)
+async def test_an_outage_after_an_overflow_fails_the_turn_and_drops_nothing(outage):
+    async with Chat(overflow(), outage, "done", plugins=ONE_ATTEMPT) as chat:
+        await chat.fill()
+        with pytest.raises(ParError) as failure:
+            await chat.ask()
+        assert failure.value.code == outage.code
+        await chat.ask()
+    whole = texts(chat.model.requests[0])
+    assert (texts(chat.last)[: len(whole)], chat.events) == (whole, [])
+
+
 async def test_nothing_is_done_while_little_can_be_gained():
     async with Chat(*["ok"] * 8, threshold=2000, agent={"instructions": "Rule. " * 2000}) as chat:
         for _ in range(8):

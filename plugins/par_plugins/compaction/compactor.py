@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from par_host import Context, LogicalSession, Message, Replace, RunContext, SessionCompacted
+from par_host import Context, LogicalSession, Message, ParError, Replace, RunContext, SessionCompacted
 from par_plugins.compaction import spans, summary, tokens
 from par_plugins.compaction.config import Config
 
@@ -35,7 +35,15 @@ class Compactor:
             chosen = self._choose((used - config.target * config.threshold) / scale, window)
             gain = scale * sum(tokens.in_messages(spans.fresh(messages[span])) for span in chosen)
             if gain >= min(LEAST_GAIN, 1 - config.target) * config.threshold:
-                await self._replace(chosen, "threshold", config.summary_input_tokens)
+                try:
+                    await self._replace(chosen, "threshold", config.summary_input_tokens)
+                except ParError as error:
+                    if not summary.may_pass(error):
+                        raise
+                    # The threshold lies below the model's limit, so the request probably still fits.
+                    summary.logger.warning(
+                        "A summary failed with %s, so session %r is compacted later.", error.code, self.run.session_id
+                    )
                 return
         if window and len(messages) > window:
             await self._replace(self._choose(0, window), "window", 0)

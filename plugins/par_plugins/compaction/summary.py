@@ -12,6 +12,7 @@ from par_plugins.compaction.spans import SOURCE
 DROPPED = "[Earlier messages were dropped.]"
 HEADING = "[Summary of earlier messages]\n"
 SHORTEST_ENTRY = 200
+ACCOUNT_CODES = ("quota_exceeded", "missing_api_key", "authentication_failed", "permission_denied")
 logger = logging.getLogger("par_host.compaction")
 
 
@@ -30,7 +31,7 @@ async def summarize(
     try:
         response = await ctx.providers.complete(request)
     except ParError as error:
-        if error.code == "budget_exceeded":  # The turn stops here anyway, and a resume should find its history.
+        if error.code == "budget_exceeded" or may_pass(error):  # A later try should find the history whole.
             raise
         fault = f"failed with {error.code}"
     else:
@@ -43,6 +44,11 @@ async def summarize(
             return HEADING + text
     logger.warning("A summary by %r %s, so session %r is truncated instead.", request.model, fault, run.session_id)
     return None
+
+
+def may_pass(error: ParError) -> bool:
+    """Whether the same summary may succeed later, after an outage or once the account is put right."""
+    return error.retryable or error.code in ACCOUNT_CODES
 
 
 def note(config: Config, messages: Sequence[Message]) -> str:
