@@ -197,3 +197,18 @@ async def test_a_call_within_a_call_does_not_wait_for_it():
 
     async with paying(Router(), scope_money=1, turn_money=1) as host:
         assert [await chat(host), await chat(host)] == ["completed", "budget_exceeded"]
+
+
+@pytest.mark.parametrize(("own", "entered"), [(None, [("mock/dear", 30)]), (7, [("mock/dear", 30), ("mock/m", 7)])])
+async def test_a_call_that_a_provider_passes_on_is_entered_once(own, entered):
+    class Router(Paid):
+        async def complete(self, request):
+            if request.model_name == "dear":
+                return await super().complete(request)
+            response = await host.providers.complete(replace(request, model="mock/dear"))
+            return replace(response, usage=Usage(own)) if own else response
+
+    async with paying(Router(usage=Usage(10, 20))) as host:
+        assert await chat(host) == "completed"
+        rows = await host.usage.report(scope="ana", by=["model"])
+    assert sorted((row.model, row.input_tokens + row.output_tokens) for row in rows) == entered

@@ -33,6 +33,8 @@ from par_plugins.budget.turn_limits import TurnLimits
 NextCall = Callable[[ModelRequest], Awaitable[ModelResponse]]
 _admitted: ContextVar[list[bool] | None] = ContextVar("par_host.budget", default=None)
 """A call that is made from within one that was admitted, as by a router, would wait for that one's end for ever."""
+_inner: ContextVar[list[Usage | None] | None] = ContextVar("par_host.budget.inner", default=None)
+"""What the calls that a provider has made, to serve the present call, have reported. They have entries of their own."""
 
 
 class Meter:
@@ -70,14 +72,23 @@ class Meter:
         def estimate(output: int) -> Usage:
             return Usage(estimates.in_request(request) + estimates.in_tools(request), output)
 
-        request.emit = listen
+        request.emit, outer, inner = listen, _inner.get(), list[Usage | None]()
+        token, reported = _inner.set(inner), None
         try:
             response = await call_next(request)
+            reported = response.usage
         except (asyncio.CancelledError, ParError) as error:
-            if streamed or _was_cut_off(error):
+            if (streamed or _was_cut_off(error)) and not inner:
                 usage = estimate(estimates.tokens_in("".join(streamed)) if streamed else 0)
                 self._enter_estimate(request.model, run, usage)
             raise
+        finally:
+            _inner.reset(token)
+            if outer is not None:
+                outer.append(reported)
+        tokens = [usage.total_tokens if usage else 0 for usage in (reported, *inner)]
+        if inner and tokens[0] in (*tokens[1:], sum(tokens[1:])):  # The provider has only passed the call on.
+            return response
         if response.usage and response.usage.total_tokens:
             await self._enter(request.model, run, response.usage)
             return response
