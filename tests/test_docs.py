@@ -159,7 +159,7 @@ def test_the_tables_name_only_flags_that_exist():
 
 def test_the_table_of_extras_is_whole():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
-    table = (ROOT / "docs/quickstart.md").read_text(encoding="utf-8")
+    table = (ROOT / "docs/quickstart.md").read_text(encoding="utf-8").split("\n## Extras\n")[1].split("\n## ")[0]
     assert set(re.findall(r"^\| `([\w-]+)` \|", table, re.MULTILINE)) == set(extras)
 
 

@@ -1,4 +1,4 @@
-"""docs/limits.md gives the values that the code has."""
+"""The limits in docs/deploying.md have the values that the code has."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 UNITS = {"MiB": 2**20, "GiB": 2**30}
 
-# For a row with no key, each `place:name` is a constant or a bounded field, in a module or package of that name.
+# For a fixed limit, each `place:name` is a constant or a bounded field, in a module or package of that name.
 SOURCES = {
     "A TOML or .env file": "environment:MAX_FILE_BYTES environment:MAX_DEPTH",
     "An attachment": "services/files:MAX_BYTES",
@@ -31,13 +31,13 @@ SOURCES = {
     "Bundled files that load_skill names": "skills:MAX_LISTED",
     "A calculator expression": "arithmetic:MAX_LENGTH arithmetic:MAX_DEPTH arithmetic:MAX_DIGITS",
     "The text of json_format": "basic_tools:MAX_JSON_LENGTH basic_tools:MAX_JSON_DEPTH",
-    "Redirects": "web_tools:MAX_REDIRECTS",
+    "A web tool's redirects": "web_tools:MAX_REDIRECTS",
     "A path for a file tool or bash": "toolkit:MAX_PATH",
     "A file that is read or written": "file_tools:MAX_BYTES",
     "A file tool's output": "file_tools:MAX_OUTPUT file_tools:MAX_LINE",
     "Results of ls, and of find or grep": "file_tools:MAX_ENTRIES file_tools:MAX_RESULTS",
-    "A search's pattern": "file_tools:Pattern",
-    "A search's time": "file_tools:SECONDS",
+    "A file search's pattern": "file_tools:Pattern",
+    "A file search's time": "file_tools:SECONDS",
     "A pattern's time on one line": "file_tools:STALL_SECONDS",
     "Edits in one call": "file_tools:edits",
     "A bash command": "bash:argv bash:MAX_CHARACTERS",
@@ -79,7 +79,7 @@ SOURCES = {
     "Items of a map": "workflows:MAX_ITEMS",
     "Runs that wait in a map or a parallel step, kept in memory": "workflows:CACHED_RUNS",
     "Text from one template": "templates:MAX_TEXT",
-    "A result": "json_data:_MAX_DEPTH json_data:MAX_YIELDED",
+    "A tool's result": "json_data:_MAX_DEPTH json_data:MAX_YIELDED",
     "A task's dependencies": "tasks:depends_on",
     "Callers whose rate is remembered": "server:MAX_CALLERS",
     "A page of a list": "server:PAGE_BYTES",
@@ -97,14 +97,14 @@ SOURCES = {
 
 
 def rows():
-    """Each row's figures and key, by its first cell without the markup."""
+    """The figures of each row's limit, by its first cell without the markup."""
     found = {}
-    for line in (ROOT / "docs/limits.md").read_text("utf-8").splitlines():
+    for line in (ROOT / "docs/deploying.md").read_text("utf-8").partition("\n## Limits\n")[2].splitlines():
         if line.startswith("| "):
-            what, limit, _, key = (cell.strip() for cell in line.split("|")[1:-1])
-            numbers = re.findall(r"(\d+(?:,\d{3})*)(?: ([MG]iB))?", limit)
+            what, limit = (cell.strip() for cell in line.split("|")[1:3])
+            numbers = re.findall(r"(\d+(?:,\d{3})*)(?: ([MG]iB))?", limit.partition(". ")[0])
             figures = {int(digits.replace(",", "")) * UNITS.get(unit, 1) for digits, unit in numbers}
-            found[re.sub(r"[][`]|[(].*?[)]", "", what)] = figures, key.strip("`")
+            found[what.replace("`", "")] = figures
     return found
 
 
@@ -154,11 +154,11 @@ def defaults():
 def test_fixed_limits_are_the_codes():
     stated = rows()
     sources = [(what, source, values(source)) for what, names in SOURCES.items() for source in names.split()]
-    assert [(what, source, found) for what, source, found in sources if not found or found - stated[what][0]] == []
+    assert [(what, source, found) for what, source, found in sources if not found or found - stated[what]] == []
 
 
 def test_limits_with_a_key_are_its_default():
     known = defaults()
-    stated = {key: figures for figures, key in rows().values() if "." in key}
+    stated = {key: figures for key, figures in rows().items() if re.fullmatch(r"\w+\.\S+", key)}
     assert stated
     assert [(key, known.get(key)) for key, figures in stated.items() if figures != known.get(key)] == []
