@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from par_host import Host
+from par_host import Context, Host, Plugin, plugin
 
 
 class Contract:
@@ -42,6 +43,15 @@ class Contract:
         monkeypatch.chdir(tmp_path)
 
 
+class StoreContract(Contract):
+    """A suite of a service that rests on a session store."""
+
+    @pytest.fixture
+    def storage(self) -> Mapping[str, Any]:
+        """The `[services.session_storage]` table of an empty store."""
+        return {"use": "memory"}
+
+
 class _NoSkips:
     @staticmethod
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -57,6 +67,21 @@ class _NoSkips:
 def service_of(host: Host, name: str) -> Any:
     """Any service of a running host, even one that applications cannot reach."""
     return host._services[name]
+
+
+async def open_store(stack: AsyncExitStack, table: Mapping[str, Any]) -> Any:
+    """A session store that lasts until the stack closes, so that several hosts can be given it."""
+    owner = Host.from_dict({"services": {"session_storage": dict(table)}})
+    return service_of(await stack.enter_async_context(owner), "session_storage")
+
+
+def adding(hooks: Sequence[Callable[..., Any]]) -> Plugin:
+    @plugin
+    def add_hooks(ctx: Context) -> None:
+        for hook in hooks:
+            ctx.hooks.add(hook)
+
+    return add_hooks
 
 
 def _blocking(test: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:

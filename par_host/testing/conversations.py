@@ -22,7 +22,7 @@ from par_host import (
     ToolCall,
 )
 from par_host.testing.agents.rig import promises, refused, same
-from par_host.testing.contract import Contract, service_of
+from par_host.testing.contract import StoreContract, open_store
 from par_host.testing.scripted import ScriptedModel
 from par_host.testing.sessions.rig import PATIENCE
 
@@ -50,8 +50,7 @@ class ConversationsRig:
 
     async def host(self) -> Host:
         if self._store is None:
-            owner = Host.from_dict({"services": {"session_storage": dict(self._storage)}})
-            self._store = service_of(await self.stack.enter_async_context(owner), "session_storage")
+            self._store = await open_store(self.stack, self._storage)
         agents = {
             "a": {"model": "mock/m", "instructions": "Serve {{who}}.", "variables": {"who": "all"}, "tools": ["look"]},
             "strict": {"model": "mock/m", "output_validator": _is_polite, "max_continuations": 1},
@@ -107,14 +106,10 @@ async def _summarise(host: Host, count: int) -> None:
         session.append("user/message", {"content": "Summary.", "source": "compaction"}, span)
 
 
-class ConversationsContract(Contract):
+class ConversationsContract(StoreContract):
     """`mount` is the `[services.conversations]` table. Override `storage` or `query` for another store or index."""
 
     timeout: float = PATIENCE
-
-    @pytest.fixture
-    def storage(self) -> Mapping[str, Any]:
-        return {"use": "memory"}
 
     @pytest.fixture
     def query(self) -> Mapping[str, Any]:

@@ -24,7 +24,7 @@ from par_host import (
     TraceLineage,
     Usage,
 )
-from par_host.testing.contract import Contract, service_of
+from par_host.testing.contract import StoreContract, service_of
 from par_host.testing.sessions.logs import Draft, add, answer, asks, end, handoff, result, rewind, start, user
 from par_host.testing.sessions.rig import SCOPED, WatchedStorage, refused
 from par_host.testing.storage.harness import files_holding
@@ -128,13 +128,8 @@ async def _bench(mount: Mapping[str, Any], storage: Mapping[str, Any]) -> AsyncI
         yield Bench(host, store, other)
 
 
-class SessionQueryContract(Contract):
+class SessionQueryContract(StoreContract):
     """Subclass it and supply `mount`, the `[services.session_query]` table."""
-
-    @pytest.fixture
-    def storage(self) -> Mapping[str, Any]:
-        """The `[services.session_storage]` table."""
-        return {"use": "memory"}
 
     @pytest.fixture
     def bench(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> Any:

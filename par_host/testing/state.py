@@ -9,7 +9,7 @@ import pytest
 
 from par_host import ALL_SCOPES, Context, Host, ListSessions, plugin
 from par_host.testing.agents.rig import promises, refused, same, until
-from par_host.testing.contract import Contract, service_of
+from par_host.testing.contract import StoreContract, open_store
 from par_host.testing.sessions.rig import PATIENCE
 
 KEPT = "The promise of keeping (a value lasts until it is changed, deleted or erased)"
@@ -35,8 +35,7 @@ class StateRig:
             self.views[ctx.name] = ctx.state
 
         if self._store is None:
-            owner = Host.from_dict({"services": {"session_storage": dict(self._storage)}})
-            self._store = service_of(await self.stack.enter_async_context(owner), "session_storage")
+            self._store = await open_store(self.stack, self._storage)
         tree = {
             "services": {"state": dict(self._mount), "sessions": sessions},
             "plugins": {name: {"use": user} for name in "ab"},
@@ -44,14 +43,10 @@ class StateRig:
         return await self.stack.enter_async_context(Host.from_dict(tree, instances={"session_storage": self._store}))
 
 
-class StateContract(Contract):
+class StateContract(StoreContract):
     """`mount` is the `[services.state]` table. Override `storage` to run it on another session store."""
 
     timeout: float = PATIENCE
-
-    @pytest.fixture
-    def storage(self) -> Mapping[str, Any]:
-        return {"use": "memory"}
 
     @pytest.fixture
     def rig(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> StateRig:

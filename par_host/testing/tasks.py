@@ -42,6 +42,11 @@ async def outcome(host: Host, task: Task) -> tuple[str, Any]:
     return ended.status, ended.error["code"] if ended.error else ended.output
 
 
+async def _until_nothing_is_due(host: Host) -> None:
+    while await host.sessions.due():
+        await asyncio.sleep(0.005)
+
+
 class TasksContract(ServiceContract):
     """`mount` is the `[services.tasks]` table. Have it look for work often, so that the suite is quick."""
 
@@ -322,8 +327,7 @@ class TasksContract(ServiceContract):
             await host.agents.invoke("a", "Go.", session_id="s", scope="ana")
             await host.tasks.cancel(ids[2], scope="ana")
             work.opened.set()
-            while await host.sessions.due():
-                await asyncio.sleep(0.005)
+            await _until_nothing_is_due(host)
             said = [
                 e.data["content"] for e in await host.sessions.read("s", scope="ana") if e.data.get("source") == "task"
             ]
@@ -348,8 +352,7 @@ class TasksContract(ServiceContract):
                 if how == "taken again":
                     await host.conversations.create(how, messages=[{"role": "user", "content": "Hi"}])
                 work.opened.set()
-                while await host.sessions.due():
-                    await asyncio.sleep(0.005)
+                await _until_nothing_is_due(host)
                 left = [id async for id in host.sessions.ids()]
             expected = 2, how in ("taken again", "rewound"), how != "erased"
             same((len(rig.model.requests), how in left, bool(left)), expected, f"{how}: model calls, it, any session")
@@ -380,8 +383,7 @@ class TasksContract(ServiceContract):
         for agent, reports in ({}, 0), ({}, 0), ({}, 0), (guarded, 1):
             pass_time(rig.stack, 2 * 86_400)
             async with rig.hasty("Heard.", tools=[Work().add], agent=agent, worker=True) as host:
-                while await host.sessions.due():
-                    await asyncio.sleep(0.005)
+                await _until_nothing_is_due(host)
             same(len(rig.model.requests), reports, f"the reports by a host whose agent has {agent}")
 
     @promises(SAME_RUN)
@@ -408,8 +410,7 @@ class TasksContract(ServiceContract):
             await host.agents.invoke("a", "Go.", session_id="s")
             await host.sessions.delete("t")
             pass_time(rig.stack, 7 * 86_400)
-            while await host.sessions.due():
-                await asyncio.sleep(0.005)
+            await _until_nothing_is_due(host)
             same({(await host.sessions.tip(id)).wake_at async for id in host.sessions.ids()}, {None}, "what will wake")
 
     @promises(REPORTS)

@@ -11,7 +11,7 @@ import pytest
 
 from par_host import ALL_SCOPES, Context, Host, ModelProvider, ModelRequest, Plugin, SessionStorage, SessionTip, plugin
 from par_host.errors import ParError
-from par_host.testing.contract import Contract, service_of
+from par_host.testing.contract import StoreContract, adding, open_store
 from par_host.testing.scripted import ScriptedModel, ScriptStep
 from par_host.testing.sessions import rig as sessions
 from par_host.testing.sessions.rig import PATIENCE, WatchedStorage
@@ -88,15 +88,10 @@ class Rig:
     ) -> AsyncIterator[Host]:
         """It has the agent "a", whose model "mock/m" plays `steps`. `hooks` belong to the mount "hooks"."""
 
-        def add_hooks(ctx: Context) -> None:
-            for hook in hooks:
-                ctx.hooks.add(hook)
-
         if self._real is None:
-            owner = Host.from_dict({"services": {"session_storage": dict(self._storage)}})
-            self._real = service_of(await self.stack.enter_async_context(owner), "session_storage")
+            self._real = await open_store(self.stack, self._storage)
         self.model, self.store = ScriptedModel(*steps), (store := WatchedStorage(self._real))
-        mounts = {"hooks": plugin(add_hooks), **{each.function.__name__: each for each in plugins}}
+        mounts = {"hooks": adding(hooks), **{each.function.__name__: each for each in plugins}}
         tables = {name: dict(table) for name, table in (services or {}).items()}
         tree = {
             "worker": worker,
@@ -153,14 +148,9 @@ class Rig:
         await until(lambda: calls["list"] >= wanted)
 
 
-class ServiceContract(Contract):
+class ServiceContract(StoreContract):
     service: ClassVar[str]
     timeout: float = PATIENCE
-
-    @pytest.fixture
-    def storage(self) -> Mapping[str, Any]:
-        """The `[services.session_storage]` table of an empty store."""
-        return {"use": "memory"}
 
     @pytest.fixture
     def rig(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> Rig:

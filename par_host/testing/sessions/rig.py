@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pytest
 
 from par_host import DEFAULT_SCOPE, Host, Lease, ParError, RecordBatch, SessionService, SessionStorage, StoredSession
-from par_host.testing.contract import Contract, service_of
+from par_host.testing.contract import StoreContract, open_store
 from par_host.toolkit import ScopedStorage
 
 VALID = "Promise 1 (any prefix of the log yields a valid model request)"
@@ -185,20 +185,14 @@ class Rig:
         if self.stores and self.store.real.location is None:
             real = self.store.real
         else:
-            owner = Host.from_dict({"services": {"session_storage": dict(self._storage)}})
-            real = service_of(await self._stack.enter_async_context(owner), "session_storage")
+            real = await open_store(self._stack, self._storage)
         self.stores.append(WatchedStorage(real))
         tree = {"services": {"sessions": dict(mount or self._mount)}}
         host = Host.from_dict(tree, instances={"session_storage": self.stores[-1]})
         return await self._stack.enter_async_context(host)
 
 
-class RigContract(Contract):
-    @pytest.fixture
-    def storage(self) -> Mapping[str, Any]:
-        """The `[services.session_storage]` table."""
-        return {"use": "memory"}
-
+class RigContract(StoreContract):
     @pytest.fixture
     def impatient(self, mount: Mapping[str, Any]) -> Mapping[str, Any]:
         """`mount`, set to give up on a busy session almost at once."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from par_host import Context, Host, ParError, ToolContext, Workflow, WorkflowRun, plugin
-from par_host.testing.contract import Contract, service_of
+from par_host import Host, ParError, ToolContext, Workflow, WorkflowRun
+from par_host.testing.contract import Contract, adding, open_store
 from par_host.testing.scripted import ScriptedModel, ScriptStep
 from par_host.testing.sessions.rig import WatchedStorage
 
@@ -98,30 +98,24 @@ class Rig:
         With `worker=None` it is no worker, even where all others must be.
         """
 
-        def add_hooks(ctx: Context) -> None:
-            for hook in hooks:
-                ctx.hooks.add(hook)
-
         services: dict[str, dict[str, Any]] = {
             "workflows": dict(self._mount),
             "agents": {"poll_interval": 0.02},
             "sessions": {**(sessions or {})},
         }
-        store = {"session_storage": dict(self._storage)}
         if mortal:
             services["workflows"]["drain_timeout"] = 0
         if self._storage.get("use") != "memory" and not mortal:
-            services |= store
+            services["session_storage"] = dict(self._storage)
         elif not self._shared:  # it would end with its host
-            owner = await self.stack.enter_async_context(Host.from_dict({"services": store}))
-            self._shared["session_storage"] = service_of(owner, "session_storage")
+            self._shared["session_storage"] = await open_store(self.stack, self._storage)
         self.model, instances = ScriptedModel(*script), {} if "session_storage" in services else dict(self._shared)
         if mortal:
             self.store = instances["session_storage"] = WatchedStorage(self._shared["session_storage"])
         tree = {
             "worker": worker is not None and (worker or self._worker),
             "services": services,
-            "plugins": {"hooks": {"use": plugin(add_hooks)}},
+            "plugins": {"hooks": {"use": adding(hooks)}},
             "agents": {"a": {"model": "mock/m", "tools": ["*"]}},
         }
         async with Host.from_dict(tree, instances={**instances, "providers.mock": self.model}) as host:
