@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from par_host import capabilities
 from par_host.deprecation import deprecated
 from par_host.errors import CompositionError, ErrorCategory, Fault, GuardrailError, ModelRetry, ParError, ToolError
-from par_host.invocation import Invocation, printable
 from par_host.kernel.context import Context
 from par_host.kernel.discovery import InstalledPlugin, installed_plugins
 from par_host.kernel.hooks import Hooks
@@ -21,7 +20,6 @@ from par_host.services.agents import (
     DetachedRun,
     Guardrail,
     Handoff,
-    OnBusy,
     RegenerateArguments,
     ResumeArguments,
     Run,
@@ -62,16 +60,7 @@ from par_host.services.events import (
     TurnStarted,
 )
 from par_host.services.files import File, Image
-from par_host.services.memory import (
-    DEFAULT_COLLECTION,
-    Memory,
-    MemoryArchive,
-    MemoryFields,
-    MemoryService,
-    MemoryUpserted,
-    SearchMode,
-    StoredMemory,
-)
+from par_host.services.memory import DEFAULT_COLLECTION, MemoryArchive, MemoryFields, MemoryService, SearchMode
 from par_host.services.messages import Citation, Input, Message, ToolCall, Usage
 from par_host.services.providers import (
     EmbeddingProvider,
@@ -114,21 +103,7 @@ from par_host.services.session_log import (
     TurnStatus,
     now_ms,
 )
-from par_host.services.session_query import (
-    Lineage,
-    ListConversations,
-    ListSessions,
-    Page,
-    ReadEvents,
-    SearchHit,
-    SearchSessions,
-    SessionInfo,
-    SessionQueryService,
-    SessionStats,
-    SumSessions,
-    Totals,
-    TraceLineage,
-)
+from par_host.services.session_query import ListSessions, SessionQueryService
 from par_host.services.session_storage import (
     UNKNOWN_SCOPE,
     Lease,
@@ -145,23 +120,15 @@ from par_host.services.session_storage import (
 from par_host.services.sessions import Damage, Imported, Projection, ProjectionPort, SessionService, SessionTip
 from par_host.services.signals import SignalService
 from par_host.services.state import StateService
-from par_host.services.tasks import TASK_TRANSITIONS, Task, TaskChanged, TaskRecord, TaskService, TaskStatus
+from par_host.services.tasks import TaskService, TaskStatus
 from par_host.services.tools import ApprovalSetting, ToolContext, ToolRequest, ToolResult, ToolService, ToolSpec
 from par_host.services.workflow_definition import Workflow, WorkflowStep
-from par_host.services.workflows import (
-    StepState,
-    WorkflowEnded,
-    WorkflowRun,
-    WorkflowService,
-    WorkflowStarted,
-    WorkflowStatus,
-    WorkflowStepEnded,
-    WorkflowStepStarted,
-)
+from par_host.services.workflows import WorkflowService, WorkflowStatus
 
 if TYPE_CHECKING:
     from par_host.blocking import BlockingHost
     from par_host.explain import Setting
+    from par_host.invocation import Invocation, printable
     from par_host.services.bash import BashCommand, BashCompleted, BashInvoked, BashPolicy
     from par_host.services.documents import DocumentLoader, DocumentPart, DocumentService, Ingested, Passage
     from par_host.services.mcp import (
@@ -179,7 +146,21 @@ if TYPE_CHECKING:
         McpToolCompleted,
         McpToolInvoked,
     )
+    from par_host.services.memory_values import Memory, MemoryUpserted, StoredMemory
     from par_host.services.metrics import Health, MetricsService, Sample
+    from par_host.services.query_values import (
+        Lineage,
+        ListConversations,
+        Page,
+        ReadEvents,
+        SearchHit,
+        SearchSessions,
+        SessionInfo,
+        SessionStats,
+        SumSessions,
+        Totals,
+        TraceLineage,
+    )
     from par_host.services.schedules import Schedule, ScheduledRun, ScheduleRecord, ScheduleService
     from par_host.services.server import (
         Caller,
@@ -191,15 +172,29 @@ if TYPE_CHECKING:
         ServerService,
     )
     from par_host.services.skills import Skill, SkillActivated, SkillDeactivated, SkillProblem, SkillService
+    from par_host.services.task_values import TASK_TRANSITIONS, Task, TaskChanged, TaskRecord
     from par_host.services.usage import UsageRow, UsageService
+    from par_host.services.workflow_values import (
+        StepState,
+        WorkflowEnded,
+        WorkflowRun,
+        WorkflowStarted,
+        WorkflowStepEnded,
+        WorkflowStepStarted,
+    )
 else:  # what a default host does not need is imported on first use, to keep the start short
     _LATER = {
         "blocking": ("BlockingHost",),
         "explain": ("Setting",),
+        "invocation": ("Invocation", "printable"),
         "services.bash": ("Bash",),
         "services.documents": ("Document", "Ingested", "Passage"),
         "services.server": ("Caller", "Http", "McpServerService", "ServerService"),
         "services.mcp": ("Mcp",),
+        "services.memory_values": ("Memory", "StoredMemory"),
+        "services.query_values": ("Lineage", "List", "Page", "Read", "Search", "Session", "Sum", "Totals", "Trace"),
+        "services.task_values": ("Task", "TASK_TRANSITIONS"),
+        "services.workflow_values": ("StepState", "Workflow"),
         "services.metrics": ("Health", "MetricsService", "Sample"),
         "services.schedules": ("Schedule", "ScheduledRun", "ScheduleRecord", "ScheduleService"),
         "services.usage": ("UsageRow", "UsageService"),
@@ -326,7 +321,6 @@ __all__ = [
     "ModelRetry",
     "ModelTruncated",
     "Mount",
-    "OnBusy",
     "OutputValidated",
     "Page",
     "ParError",

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 from par_host.errors import ParError
-from par_host.kernel.forks import host_forked
+from par_host.forks import host_forked
 from par_host.kernel.host import Host, Settings
 
 POLL = 0.1

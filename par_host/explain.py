@@ -13,8 +13,9 @@ from pydantic_core import to_jsonable_python
 from par_host import redaction
 from par_host.environment import MAX_DEPTH, REFERENCE, Environment
 from par_host.errors import ParError
-from par_host.kernel.composition import SECTIONS, Composition, Key, Origin
+from par_host.kernel.composition import SECTIONS, Composition, Origin
 from par_host.kernel.mounts import Mount
+from par_host.tables import Key
 from par_host.validation import spelling
 
 

@@ -14,7 +14,7 @@ from par_host.environment import Environment
 from par_host.errors import CompositionError, Fault, ParError
 from par_host.kernel import mounts
 from par_host.kernel.composition import Composition
-from par_host.kernel.host import Host, compose
+from par_host.kernel.host import Host
 from par_host.kernel.mounts import Mount
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ class Invocation:
         the composition decides.
         """
         idle = {} if may_work else {"worker": False}
-        return Host(compose(self.files), {**self.overrides, **idle, **(overrides or {})}, None, background=background)
+        laid = {**self.overrides, **idle, **(overrides or {})}
+        return Host(Composition.of_files(self.files), laid, None, background=background)
 
     def sessions_host(self, *more: str) -> Host:
         """A host with only the session services and `more`, and no background work, so no other fault counts."""
@@ -79,9 +80,7 @@ class Invocation:
         """Each `key` with its `value`, `origin` and `variables`, secrets hidden. It works on a faulty composition."""
         from par_host.explain import TracedComposition
 
-        composition = TracedComposition(self.files[0].absolute().parent)
-        for file in self.files:
-            composition.add_file(file)
+        composition = TracedComposition.of_files(self.files)
         composition.add_overrides(self.overrides)
         return composition.settings(mounts.select(composition, {}, load=True))
 
@@ -107,7 +106,7 @@ class Invocation:
             self.print_json({**beside, "error": {**{name: getattr(error, name) for name in names}, "faults": faults}})
 
     def _composition(self) -> Composition:
-        composition = compose(self.files)
+        composition = Composition.of_files(self.files)
         composition.add_overrides(self.overrides)
         return composition
 

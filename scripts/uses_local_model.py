@@ -5,7 +5,7 @@ import sys
 
 from par_host import ParError
 from par_host.cli import split
-from par_host.kernel.host import compose
+from par_host.kernel.composition import Composition
 from par_host.kernel.mounts import select
 
 ONE_AGENT = ("chat", "run")
@@ -22,7 +22,7 @@ def uses_local_model(words):
         command = " ".join([command, *rest[:1]])
     if options.help or command not in (*ONE_AGENT, *EVERY_AGENT):
         return False
-    composition = compose(files)
+    composition = Composition.of_files(files)
     composition.add_overrides(overrides)
     local = {mount.name for mount in select(composition, {}) if (mount.section, mount.use) == ("providers", "local")}
     agents = {name: table for name, table in composition.tree.get("agents", {}).items() if table.get("enabled", True)}

@@ -2,14 +2,17 @@
 
 import os
 import tomllib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel, Field
 
 from par_host.environment import Environment, read_text
 from par_host.errors import Fault, ParError
+from par_host.tables import Key, M, validated
+from par_host.validation import REQUIRED, explain
 
-Key = tuple[str, ...]
 SECTIONS = ("services", "providers", "plugins")
 DESTINATIONS = ("base_url", "transport")
 """Without these keys a plugin calls its vendor, so no layer may lose one in silence."""
@@ -23,6 +26,14 @@ class Origin(NamedTuple):
     folder: Path
 
 
+class OwnKeys(BaseModel, defer_build=True):
+    """The keys that are the kernel's."""
+
+    use: str = Field(default="", description='Write a name, or "module:attribute".')
+    enabled: bool = Field(default=True, description="Write true or false.")
+    worker: bool = Field(default=False, description="True lets this host continue work that it did not start.")
+
+
 class Composition:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -34,6 +45,14 @@ class Composition:
         self._lost: dict[Key, Origin] = {}  # destinations that went with their table, and the layers that set them
         self._laid: dict[str, bool] = {}  # by real path; False while its bases are being read
         self.add(tomllib.loads(read_text(DEFAULTS)), self._origins[()])
+
+    @classmethod
+    def of_files(cls, paths: Sequence[str | os.PathLike[str]]) -> Self:
+        files = [Path(path) for path in paths or ["compose.toml"]]
+        composition = cls(files[0].absolute().parent)
+        for file in files:
+            composition.add_file(file)
+        return composition
 
     def add_file(self, path: Path, extended_by: Origin | None = None) -> None:
         try:
@@ -96,6 +115,23 @@ class Composition:
                 table[name], self._origins[key] = {} if isinstance(value, dict) else value, origin
             if isinstance(value, dict):
                 self._merge(table[name], value, key, origin)
+
+    def load(self, model: type[M], table: dict[str, Any], at: Key) -> M | None:
+        """The validated table, or None once its faults are reported. A default path starts at the root."""
+        unexpanded = self.report_unexpanded(table, at)
+        try:
+            return validated(model, table, at, lambda key: self.origin(key).folder)
+        except Exception as error:
+            for key, cause, remedy in explain(model, table, error):
+                if not any((*at, *key)[: len(known)] == known for known in unexpanded):
+                    self.fault((*at, *key), cause, remedy, absence=not key or cause == REQUIRED)
+            return None
+
+    def switch(self, key: Key, value: Any) -> bool | None:
+        """The value of `enabled` or `worker`, or None once its fault is reported."""
+        if isinstance(value, bool):  # so no model is built at most starts
+            return value
+        return getattr(self.load(OwnKeys, {key[-1]: value}, key[:-1]), key[-1], None)
 
     def report_lost(self, at: Key, table: Mapping[str, Any], known: Container[str]) -> None:
         """Report each destination that this table once had, and that its present plugin would take."""

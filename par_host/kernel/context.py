@@ -4,18 +4,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pydantic import BaseModel
-
 from par_host.environment import Environment
 from par_host.errors import ParError
-from par_host.kernel import config
 from par_host.kernel.hooks import HookRegistry, Hooks
-from par_host.kernel.mounts import Mount, NoConfig
-from par_host.kernel.plugin import missing_members
+from par_host.kernel.mounts import Mount
+from par_host.options import Options
 from par_host.services import PROTOCOLS, Services
+from par_host.services.definition import missing_members
+from par_host.tables import M
 
 T = TypeVar("T")
-M = TypeVar("M", bound=BaseModel)
 Callback = TypeVar("Callback", bound=Callable[[], Any])
 
 
@@ -74,6 +72,7 @@ class Context(ServiceAccess):
         root: Path,
         worker: bool,
         hooks: HookRegistry,
+        options: Options,
         private: set[Path],
         services: dict[str, Any],
     ) -> None:
@@ -91,6 +90,7 @@ class Context(ServiceAccess):
         """For a plugin that declares `entries`: its service's tables, validated, by name."""
         self.hooks = Hooks(hooks, self)
         self._mount, self._mounts, self._services = mount, mounts, services
+        self._options = options
         self._views: dict[str, Any] = {}
         self._ready: list[Callable[[], Any]] | None = []  # None once their moment has passed
         self._drain: list[Callable[[], Any]] = []
@@ -120,41 +120,15 @@ class Context(ServiceAccess):
 
     def options(self, options: Mapping[str, Any], base: M) -> M:
         """The plugin's config with what a run's `options` say to this mount laid over it."""
-        given = config.as_table(base, options[self.name]) if self.name in options else None
-        if not given or not isinstance(given, Mapping):
-            return base
-        declared = self._mount.plugin.per_run if self._mount.plugin else None
-        return config.overlay(base, given, self.name, self.root, True if declared is None else declared)
+        return self._options.lay_over(base, self._mount, options[self.name]) if self.name in options else base
 
     def on_options(self, check: Callable[[Any], object]) -> None:
         """Call this with the config as each agent or call would have it. It raises what the plugin cannot apply."""
-        self.hooks._registry.option_checks.append((self._mount, check))
+        self._options.checks.append((self._mount, check))
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Raise if a run's `options` set something that no mounted plugin applies. What is not mounted may be off."""
-        for name, given in options.items():
-            if mounts := [mount for mount in self._mounts if mount.name == name]:
-                self._check_option(mounts[-1], config.as_table(mounts[-1].config, given))
-            elif given is not False:
-                known = [mount.name for mount in self._mounts if mount.section == "plugins"]
-                raise ParError.unknown("plugin", name, known, "`options` are keyed by the name of a mounted plugin.")
-
-    def _check_option(self, mount: Mount, given: Any) -> None:
-        assert mount.plugin
-        registry, remedy = self.hooks._registry, ""
-        if isinstance(given, Mapping):
-            made = config.overlay(mount.config or NoConfig(), given, mount.name, self.root, mount.plugin.applies)
-            try:
-                for check in [check for owner, check in registry.option_checks if owner is mount]:
-                    check(made)
-            except Exception as error:
-                remedy = str(ParError.wrap(error, "Checking them"))
-        elif not isinstance(given, bool):
-            remedy = "Give a table of that plugin's keys, or false for off."
-        elif not (given or registry.acts_in_runs(mount) or mount.plugin.applies):
-            remedy = "It has no hook that false could switch off. To withhold its tools, leave them out of `tools`."
-        if remedy:
-            raise ParError(f"The options of {mount.name!r} are not valid.", code="invalid_options", remedy=remedy)
+        self._options.check(options)
 
     def _lookup(self, name: str) -> Any:
         if name not in self._views:

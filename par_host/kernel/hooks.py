@@ -39,7 +39,6 @@ class HookRegistry:
         self._chains: dict[str, list[_Link]] = {}
         self._all_defined = False
         self.of_host: set[str] = set()
-        self.option_checks: list[tuple[Mount, Callable[[Any], object]]] = []
         for spec in HOOKS:
             self.define(spec)
 
@@ -65,11 +64,9 @@ class HookRegistry:
         owner.on_stop(self._chains.clear)
         owner.on_stop(partial(self._manager.unregister, holder))
 
-    def acts_in_runs(self, mount: "Mount") -> bool:
-        """Whether it has a hook that a run calls, and that a run's options can switch off."""
-        apart = ("erase_scope", "check_setup", "http_routes", "authenticate")
-        owners = [own[2] for held, own in self._owners.items() if held.__name__ not in apart and not own[3]]
-        return any(owner._mount is mount for owner in owners)
+    def switchable(self, mount: "Mount") -> set[str]:
+        """The names of its hooks that `options` can switch off."""
+        return {held.__name__ for held, own in self._owners.items() if own[2]._mount is mount and not own[3]}
 
     def check_pending(self) -> None:
         """Once every plugin is up, a hook that nobody defined is a misspelling."""

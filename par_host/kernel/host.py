@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, Field
-
+from par_host import forks
 from par_host.arguments import Explaining, explained
 from par_host.errors import CompositionError, Fault, ParError
-from par_host.kernel import config, forks, mounts
+from par_host.kernel import mounts
 from par_host.kernel.composition import Composition, Origin
 from par_host.kernel.context import ServiceAccess
 from par_host.kernel.hooks import HostHooks
@@ -20,10 +19,6 @@ from par_host.services import PROTOCOLS, RESTRICTED
 from par_host.services.scopes import check_name
 
 Settings = Mapping[str, Any] | None
-
-
-class _Top(BaseModel, defer_build=True):
-    worker: bool = Field(description="True lets this host continue work that it did not start.")
 
 
 class Host(ServiceAccess):
@@ -39,7 +34,7 @@ class Host(ServiceAccess):
         composition.add_overrides(overrides or {})
         selected = mounts.select(composition, instances or {}, load=True)
         self._order = start_order(composition, selected)
-        self._worker = _is_worker(composition)
+        self._worker = bool(composition.switch(("worker",), composition.tree.get("worker", False)))
         if composition.faults:
             raise CompositionError(list(dict.fromkeys(composition.faults)))
         self._mounts = [mount for mount in selected if mount in self._order]
@@ -52,7 +47,7 @@ class Host(ServiceAccess):
     @explained
     def from_file(cls, *paths: str | os.PathLike[str], overrides: Settings = None, instances: Settings = None) -> Self:
         """Later files are laid over earlier ones. The first, by default compose.toml, has `.par/` beside it."""
-        return cls(compose(paths), overrides, instances)
+        return cls(Composition.of_files(paths), overrides, instances)
 
     @classmethod
     @explained
@@ -161,20 +156,5 @@ class _NotOnHost(ParError, AttributeError):
     """So that `hasattr` answers no."""
 
 
-def _is_worker(composition: Composition) -> bool:
-    if isinstance(worker := composition.tree.get("worker", False), bool):  # so no model is built at most starts
-        return worker
-    top = config.load(_Top, {"worker": worker}, (), composition)
-    return bool(top and top.worker)
-
-
 def _not_running() -> ParError:
     return ParError("The host is not running.", code="host_not_running", remedy="Use it inside `async with`.")
-
-
-def compose(paths: Sequence[str | os.PathLike[str]]) -> Composition:
-    files = [Path(path) for path in paths or ["compose.toml"]]
-    composition = Composition(files[0].absolute().parent)
-    for file in files:
-        composition.add_file(file)
-    return composition

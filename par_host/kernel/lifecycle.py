@@ -12,14 +12,15 @@ from typing import Any
 
 from dependency_injector import providers as di  # not `containers`, which imports web frameworks
 
+from par_host import forks
 from par_host.deprecation import Watcher
 from par_host.errors import ParError
-from par_host.kernel import forks
 from par_host.kernel.context import Context
 from par_host.kernel.hooks import HookRegistry, HostHooks
 from par_host.kernel.mounts import Mount, private_paths
-from par_host.kernel.plugin import missing_members
+from par_host.options import Options
 from par_host.services import PROTOCOLS
+from par_host.services.definition import check_instance
 from par_host.services.events import Event, ShutdownCompleted, ShutdownInitiated
 from par_host.services.providers import EmbeddingProvider, ModelProvider
 
@@ -39,8 +40,8 @@ class Lifecycle:
         self._slots: dict[str, di.Dependency[Any]] = {m.provides: di.Dependency() for m in mounts if m.provides}
         self._deprecations = Watcher()
         self.hooks = HookRegistry(self._deprecations)
-        private = private_paths(mounts, root)
-        self._context = di.Factory(Context, mounts=mounts, root=root, worker=worker, hooks=self.hooks, private=private)
+        shared = {"options": Options(mounts, root, self.hooks), "private": private_paths(mounts, root)}
+        self._context = di.Factory(Context, mounts=mounts, root=root, worker=worker, hooks=self.hooks, **shared)
         application = Mount("plugins", "host", "host", "the application")
         own._serve(self._context(application, mounts=[*mounts, application], services={}).hooks)
         self._started: list[tuple[Context, asyncio.Event, asyncio.Task[None]]] = []
@@ -161,10 +162,10 @@ class Lifecycle:
         instance = await teardown.enter_async_context(mount.plugin.running(ctx, mount.config))
         if mount.section == "providers":
             only_embeds = hasattr(instance, "embed") and not hasattr(instance, "complete")
-            _check_instance(instance, EmbeddingProvider if only_embeds else ModelProvider)
+            check_instance(instance, EmbeddingProvider if only_embeds else ModelProvider)
             ctx.on_stop(ctx.providers.register(mount.name, instance))
         elif name := mount.provides:
-            _check_instance(instance, PROTOCOLS.get(name, mount.plugin.protocol))
+            check_instance(instance, PROTOCOLS.get(name, mount.plugin.protocol))
             self._slots[name].override(di.Object(instance))
             self.services[name] = self._slots[name]()
             ctx.on_stop(partial(self.services.__delitem__, name))
@@ -195,11 +196,3 @@ async def _run(callback: Callable[[], Any], ctx: Context, what: str, code: str) 
         )
         failure.remedy, failure.retryable = cause.remedy or "Mend the plugin or its settings.", cause.retryable
         raise failure from error
-
-
-def _check_instance(instance: object, protocol: type | None) -> None:
-    if instance is None:
-        raise ParError("It gave no instance.", remedy="Yield the service or model provider.")
-    if protocol and (missing := missing_members(instance, protocol)):
-        cause = f"Its {type(instance).__name__} does not satisfy {protocol.__name__}."
-        raise ParError(cause, remedy=f"Implement {', '.join(missing)}.")

@@ -7,25 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from par_host.errors import ParError, suggest
-from par_host.kernel import config
-from par_host.kernel.composition import SECTIONS, Composition, Key
+from par_host.kernel.composition import SECTIONS, Composition, OwnKeys
 from par_host.kernel.discovery import PREFIX, InstalledPlugin, installed_plugins
 from par_host.kernel.plugin import PLUGIN_API, Plugin
+from par_host.services import STORES
+from par_host.tables import Key, NoConfig
 from par_host.validation import spelling
-
-
-class NoConfig(BaseModel, defer_build=True):
-    pass
-
-
-class _Head(BaseModel, defer_build=True):
-    """The keys of a table that are the kernel's."""
-
-    use: str = Field(default="", description='Write a name, or "module:attribute".')
-    enabled: bool = Field(default=True, description="Write true or false.")
 
 
 @dataclass(eq=False)
@@ -83,7 +73,7 @@ def select(composition: Composition, instances: Mapping[str, object], *, load: b
             if isinstance(use, Plugin):
                 mount.plugin, mount.use = use, f"{use.function.__module__}:{use.function.__name__}"
             elif not isinstance(use, str):
-                config.load(_Head, {"use": use}, key, composition)
+                composition.load(OwnKeys, {"use": use}, key)
             elif ":" not in use:
                 mount.installed = _find(composition, mount, installed)
             selected.append((mount, table))
@@ -95,7 +85,7 @@ def select(composition: Composition, instances: Mapping[str, object], *, load: b
 
 def private_paths(mounts: list[Mount], root: Path) -> set[Path]:
     """The paths in the settings of the services that store, whichever plugins provide them."""
-    stores = [m.config for m in mounts if m.config and m.provides in ("session_storage", "session_query", "memory")]
+    stores = [m.config for m in mounts if m.config and m.provides in STORES]
     return {root / ".par" / "index"} | {value for store in stores for _, value in store if isinstance(value, Path)}
 
 
@@ -116,13 +106,13 @@ def _load(composition: Composition, mount: Mount, table: dict[str, Any]) -> None
         composition.report_lost(mount.key, table, {spelling(model, name) for name in model.model_fields})
     # An unreadable layer may have swapped a default service, whose keys are then another plugin's.
     if (model or table) and (composition.whole or (mount.section, mount.file) != ("services", "defaults")):
-        mount.config = config.load(model or NoConfig, table, mount.key, composition)
+        mount.config = composition.load(model or NoConfig, table, mount.key)
     if (entries := mount.plugin.entries) and mount.provides:
         for name, entry in enabled_tables(composition, mount.provides):
             key = (mount.provides, name)
             if "name" in entries.model_fields and entry.setdefault("name", name) != name:
                 composition.fault((*key, "name"), "The table's own key is its name.", "Remove it.")
-            mount.entries[name] = config.load(entries, entry, key, composition)
+            mount.entries[name] = composition.load(entries, entry, key)
 
 
 def enabled_tables(
@@ -139,10 +129,7 @@ def enabled_tables(
             composition.fault((section, name), "It must be a table.", remedy)
         elif name not in but:
             rest = dict(table)
-            if not isinstance(enabled := rest.pop("enabled", True), bool):
-                head = config.load(_Head, {"enabled": enabled}, (section, name), composition)
-                enabled = head is None or head.enabled
-            if enabled:
+            if composition.switch((section, name, "enabled"), rest.pop("enabled", True)) is not False:
                 yield name, rest
 
 

@@ -1,9 +1,10 @@
 """How the mounts fit together: who provides what, and in which order they start."""
 
 from par_host.errors import Fault, suggest
-from par_host.kernel.composition import SECTIONS, Composition, Key
+from par_host.kernel.composition import SECTIONS, Composition
 from par_host.kernel.mounts import Mount
 from par_host.services import IMPLIED, PROTOCOLS, RESTRICTED
+from par_host.tables import Key
 
 
 def start_order(composition: Composition, mounts: list[Mount]) -> list[Mount]:

@@ -1,8 +1,6 @@
 """`@plugin`: a function, with what it needs and what it gives."""
 
-import ast
 import inspect
-import textwrap
 import typing
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -13,6 +11,7 @@ from typing import Any, overload
 from pydantic import BaseModel
 
 from par_host.errors import ParError
+from par_host.options import may_read_options
 
 PLUGIN_API = 1
 """The version of the plugin interface. A host runs plugins written for its own or an earlier one."""
@@ -34,7 +33,7 @@ class Plugin:
     @cached_property
     def applies(self) -> bool | tuple[str, ...]:
         """The keys that a run's options may set. A plugin that does not say has all, unless it cannot read any."""
-        return _may_read_options(self.function) if self.per_run is None else self.per_run
+        return may_read_options(self.function) if self.per_run is None else self.per_run
 
     @cached_property
     def config_type(self) -> type[BaseModel] | None:
@@ -99,25 +98,3 @@ def plugin(function: Callable[..., Any] | None = None, /, **declared: Any) -> An
         if not isinstance(declared[key], bool | None):
             declared[key] = (declared[key],) if isinstance(declared[key], str) else tuple(declared[key])
     return Plugin(function, **declared) if function else partial(Plugin, **declared)
-
-
-def _may_read_options(function: Callable[..., Any]) -> bool:
-    """False only if its source shows that it neither names options nor hands its context or its name to other code."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return True
-    if hasattr(function, "__wrapped__") or getattr(tree, "name", None) != function.__name__:
-        return True
-    ctx, nodes = next(iter(inspect.signature(function).parameters)), [*ast.walk(tree)]
-    members = {node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    uses = [members.get(node) for node in nodes if isinstance(node, ast.Name) and node.id == ctx]
-    return "options" in members.values() or None in uses or "name" in uses
-
-
-def missing_members(instance: object, protocol: type) -> list[str]:
-    """What the Protocol names and the instance lacks. Properties are not run."""
-    bases = [base for base in protocol.__mro__ if base.__module__ not in ("typing", "builtins")]
-    names = {name for base in bases for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
-    names = {name for name in names if not getattr(getattr(protocol, name, None), "is_optional", False)}
-    return sorted(name for name in names if not hasattr(type(instance), name) and not hasattr(instance, name))

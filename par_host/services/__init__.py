@@ -1,4 +1,7 @@
-"""One module per service: its Protocol and value types, and no implementation."""
+"""One module per service: its Protocol and value types, and no implementation.
+
+Every start imports every Protocol. So value types that no turn uses stand apart, in the modules named `*_values`.
+"""
 
 from par_host.services.agents import AgentService
 from par_host.services.approvals import ApprovalService
@@ -36,6 +39,9 @@ PROTOCOLS: dict[str, type] = {
 
 RESTRICTED = {"session_storage": ("sessions", "session_query", "signals")}
 """Services that only the named services may require, and that are not on the host. Errors name the first two."""
+
+STORES = ("session_storage", "session_query", "memory")
+"""The services whose settings say where data is kept."""
 
 IMPLIED = ("signals", "runs", "state", "conversations")
 """Default services that a composition need not switch off when it switches off what they require."""

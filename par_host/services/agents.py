@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
@@ -17,6 +17,7 @@ from par_host.services.runs import RunContext, RunEvent
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 from par_host.services.session_log import LogicalSession, SessionEvent, SessionHeader
 from par_host.services.tools import ToolSpec
+from par_host.services.values import value_type
 
 T = TypeVar("T")
 Schema = Mapping[str, Any]
@@ -48,7 +49,7 @@ class ClientTool(Definition):
     strict: bool = Field(default=False, description="Send arguments that do not fit back to the model.")
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ClientCall:
     """A call that the caller is to make, and to answer in `tool_results`."""
 
@@ -151,7 +152,7 @@ class Agent(Definition):
         return settings
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class Turn:
     """What `prepare_turn` may change, before anything is logged."""
 
@@ -192,7 +193,7 @@ class Turn:
         return [*parts] if (passed := await self.check_input(text)) == text else [passed, *unchecked]
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class Step:
     """What `prepare_step` may change before a model call. Messages change only through `session`."""
 
@@ -206,7 +207,7 @@ class Step:
     output_schema: Schema | None = None
 
 
-@dataclass(frozen=True)
+@value_type(frozen=True)
 class RunResult(Generic[T]):
     text: str
     status: Literal["completed", "waiting"]

@@ -1,13 +1,13 @@
 """`approvals`: decisions by people, which outlive the process that asked for them. Each is a session of its own."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from par_host.errors import ParError
 from par_host.services.definition import optional_member
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope, check_name
 from par_host.services.session_log import SessionHeader
+from par_host.services.values import value_type
 
 if TYPE_CHECKING:
     from par_host.services.tools import ToolRequest
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 ApprovalStatus: TypeAlias = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ApprovalPolicy:
     """Who may decide, and for how long."""
 
@@ -40,7 +40,7 @@ class ApprovalPolicy:
             raise ParError("An approval's `confirmation` is not a bool.", remedy="Pass True or False.")
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Approval:
     id: str
     scope: str

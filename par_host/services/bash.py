@@ -1,14 +1,15 @@
 """The `bash` tool's commands, policies and events."""
 
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
 from par_host.services.events import Event
+from par_host.services.values import value_type
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class BashCommand:
     """One program and its arguments. No shell reads them."""
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Unpack
 
 from par_host.services.agents import DetachedRun, RegenerateArguments, Run, RunResult
 from par_host.services.files import File, Image
 from par_host.services.messages import Citation, Message
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
-from par_host.services.session_query import Page, SessionInfo
+from par_host.services.values import value_type
+
+if TYPE_CHECKING:
+    from par_host.services.query_values import Page, SessionInfo
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ChatCall:
     """A tool call in an answer."""
 
@@ -29,7 +31,7 @@ class ChatCall:
     """Those of its result."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ChatMessage:
     """A person's message, or an answer with the tool calls that led to it."""
 
@@ -60,10 +62,10 @@ class ConversationService(Protocol):
         metadata: Mapping[str, Any] | None = None,
         limit: int = 50,
         cursor: str | None = None,
-    ) -> Page[SessionInfo]:
+    ) -> "Page[SessionInfo]":
         """The most recently active first, without sub-agents' sessions. Each has all the values of `metadata`."""
 
-    async def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> SessionInfo: ...
+    async def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> "SessionInfo": ...
 
     async def messages(
         self,
@@ -73,7 +75,7 @@ class ConversationService(Protocol):
         limit: int = 200,
         cursor: str | None = None,
         backward: bool = False,
-    ) -> Page[ChatMessage]:
+    ) -> "Page[ChatMessage]":
         """As a user sees them, oldest first. With `backward`, the latest page comes first."""
 
     async def create(
@@ -84,7 +86,7 @@ class ConversationService(Protocol):
         messages: Sequence[Message | Mapping[str, Any]] = (),
         title: str | None = None,
         metadata: Mapping[str, Any] | None = None,
-    ) -> SessionInfo:
+    ) -> "SessionInfo":
         """Store a history, whole or not at all. Raises `invalid_history` and `session_exists`."""
 
     async def update(
@@ -94,7 +96,7 @@ class ConversationService(Protocol):
         scope: AnyScope = DEFAULT_SCOPE,
         title: str | None = None,
         metadata: Mapping[str, Any] | None = None,
-    ) -> SessionInfo:
+    ) -> "SessionInfo":
         """Set the title, and these keys of the metadata; None removes one. A running turn is no obstacle."""
 
     async def rewind(self, id: str, message_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:

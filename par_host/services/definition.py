@@ -1,5 +1,6 @@
-"""The base of what may be written as a table or in Python, such as an agent or a workflow."""
+"""What services are defined with: the members of a Protocol, and what is written as a table or in Python."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +18,22 @@ def optional_member(method: F) -> F:
     """Mark a Protocol's method that an implementation may lack."""
     method.is_optional = True  # type: ignore[attr-defined]
     return method
+
+
+def missing_members(instance: object, protocol: type) -> list[str]:
+    """What the Protocol names and the instance lacks. Properties are not run."""
+    bases = [base for base in protocol.__mro__ if base.__module__ not in ("typing", "builtins")]
+    names = {name for base in bases for name in (*vars(base), *inspect.get_annotations(base)) if name[0] != "_"}
+    names = {name for name in names if not getattr(getattr(protocol, name, None), "is_optional", False)}
+    return sorted(name for name in names if not hasattr(type(instance), name) and not hasattr(instance, name))
+
+
+def check_instance(instance: object, protocol: type | None) -> None:
+    if instance is None:
+        raise ParError("It gave no instance.", remedy="Yield the service or model provider.")
+    if protocol and (missing := missing_members(instance, protocol)):
+        cause = f"Its {type(instance).__name__} does not satisfy {protocol.__name__}."
+        raise ParError(cause, remedy=f"Implement {', '.join(missing)}.")
 
 
 def data_of(value: Any, validate: Callable[[Any], Any]) -> Any:

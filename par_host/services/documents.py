@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from par_host.services.memory import SearchMode
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
+from par_host.services.values import value_type
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class DocumentPart:
     """The text of a file, or of one of its pages or rows. Both count from 1, as the file's own program shows them."""
 
@@ -29,7 +30,7 @@ class DocumentLoader(Protocol):
         """It runs off the event loop. For a file that it cannot read, raise a `ParError` that gives the cause."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Passage:
     text: str
     source: str
@@ -43,7 +44,7 @@ class Passage:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Ingested:
     """What became of one file."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import ConfigDict, Field
@@ -11,6 +10,7 @@ from par_host.services.definition import Definition
 from par_host.services.messages import Usage
 from par_host.services.runs import RunContext, new_id
 from par_host.services.session_log import now_ms
+from par_host.services.values import value_type
 
 
 class Event(Definition):
@@ -209,7 +209,7 @@ class DeprecatedUsed(Event):
     use: str
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class DeadLetter:
     """An event that one subscriber did not take."""
 

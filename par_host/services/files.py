@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from par_host.arguments import explained
 from par_host.errors import ParError
+from par_host.services.values import value_type
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9][\w.+-]{0,63}/[a-z0-9][\w.+-]{0,126}", re.ASCII)
 _TEXT = re.compile(r"text/.*|.*\+(json|xml)|application/(x-)?(json|jsonl|ndjson|xml|yaml|toml|javascript|sql|sh)")
@@ -50,7 +51,7 @@ _LARGE_IMAGE = 2**16
 """The length of a URL above which an image is stored as a file."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Image:
     """An image, as an http(s) or `data:` URL."""
 
@@ -90,7 +91,7 @@ class _Content:
         self.text: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class File:
     """A document, a recording or a picture. One that comes from a session loads its bytes only when it is `read`."""
 

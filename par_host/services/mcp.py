@@ -1,7 +1,6 @@
 """`mcp`: the Model Context Protocol servers that this host uses. Not mounted by default."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from par_host.errors import ParError
@@ -11,9 +10,10 @@ from par_host.services.events import Event
 from par_host.services.messages import Message
 from par_host.services.runs import RunContext
 from par_host.services.scopes import DEFAULT_SCOPE
+from par_host.services.values import value_type
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class McpServer:
     name: str
     transport: str
@@ -28,7 +28,7 @@ class McpServer:
     """From the server's name of each tool that cannot be offered to the reason."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class McpResource:
     uri: str
     """With `{placeholders}` if it is a template."""
@@ -38,14 +38,14 @@ class McpResource:
     template: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class McpContent:
     uri: str
     data: str | bytes
     media_type: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class McpPrompt:
     name: str
     description: str
@@ -53,7 +53,7 @@ class McpPrompt:
     """Whether each is required."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class McpElicitation:
     """A server asks the user to fill in a form."""
 

@@ -1,43 +1,16 @@
 """`memory`: facts that outlive a session. An id is unique within its scope, and times are as in a session's log."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Final, Literal, Protocol, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Final, Literal, Protocol, TypeAlias, TypedDict, Unpack
 
-from par_host.services.events import Event
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
+
+if TYPE_CHECKING:
+    from par_host.services.memory_values import Memory, StoredMemory
 
 DEFAULT_COLLECTION: Final = "facts"
 SearchMode: TypeAlias = Literal["auto", "keyword", "vector", "hybrid"]
 """`auto` is `hybrid` if the store has an embedding model, and otherwise `keyword`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Memory:
-    id: str
-    content: str
-    summary: str = ""
-    scope: str = DEFAULT_SCOPE
-    collection: str = DEFAULT_COLLECTION
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    categories: Sequence[str] = ()
-    source: str = ""
-    created_at: int = 0
-    updated_at: int = 0
-    last_used_at: int | None = None
-    usage_count: int = 0
-    score: float | None = None
-    """Set on the results of a search. Higher is better, and it compares only within one search."""
-
-
-@dataclass(frozen=True, slots=True)
-class StoredMemory:
-    """All that a store keeps of one memory."""
-
-    memory: Memory
-    model: str = ""
-    """What made the vector, with its length, as in "local/minilm (384)"."""
-    vector: Sequence[float] = ()
 
 
 class MemoryFields(TypedDict, total=False):
@@ -45,16 +18,6 @@ class MemoryFields(TypedDict, total=False):
     metadata: Mapping[str, Any]
     categories: Sequence[str]
     source: str
-
-
-class MemoryUpserted(Event):
-    """`upsert` has stored a memory. Filter by `scope` and `collection`."""
-
-    type: ClassVar[str] = "memory/upserted"
-    collection: str
-    memory_id: str
-    content: str
-    created: bool
 
 
 class MemoryService(Protocol):
@@ -70,7 +33,7 @@ class MemoryService(Protocol):
         scope: AnyScope = DEFAULT_SCOPE,
         collection: str = DEFAULT_COLLECTION,
         **fields: Unpack[MemoryFields],
-    ) -> Memory:
+    ) -> "Memory":
         """Store a memory under a new id."""
 
     async def upsert(
@@ -81,21 +44,21 @@ class MemoryService(Protocol):
         scope: AnyScope = DEFAULT_SCOPE,
         collection: str = DEFAULT_COLLECTION,
         **fields: Unpack[MemoryFields],
-    ) -> Memory:
+    ) -> "Memory":
         """Store a memory under this id, in place of an earlier one, whose `created_at` and usage it keeps.
 
         Raises `memory_conflict` if the id is taken in another collection.
         """
 
-    async def upsert_many(self, memories: Iterable[Memory]) -> int:
+    async def upsert_many(self, memories: Iterable["Memory"]) -> int:
         """As `upsert` for each, all or none, but with no events. Their times, usage and score are passed over."""
 
-    async def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Memory | None:
+    async def get(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> "Memory | None":
         """It does not count as a use. Under `ALL_SCOPES`, an id that several scopes have is `memory_ambiguous`."""
 
     async def update(
         self, id: str, content: str | None = None, *, scope: AnyScope = DEFAULT_SCOPE, **fields: Unpack[MemoryFields]
-    ) -> Memory:
+    ) -> "Memory":
         """Change only what is given. Raises `memory_not_found`."""
 
     async def delete(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
@@ -119,7 +82,7 @@ class MemoryService(Protocol):
         metadata: Mapping[str, Any] | None = None,
         limit: int = 50,
         offset: int = 0,
-    ) -> Sequence[Memory]:
+    ) -> Sequence["Memory"]:
         """The last used first, then the most used, then the newest. A `collection` of None means all."""
 
     async def search(
@@ -131,7 +94,7 @@ class MemoryService(Protocol):
         metadata: Mapping[str, Any] | None = None,
         limit: int = 5,
         mode: SearchMode = "auto",
-    ) -> Sequence[Memory]:
+    ) -> Sequence["Memory"]:
         """The best first, among those that pass the filters. Each counts as used.
 
         The query is plain words, of which a memory need share only some. Raises `no_embedding_model`, and
@@ -153,10 +116,10 @@ class MemoryService(Protocol):
 class MemoryArchive(Protocol):
     """What a `memory` service may also have, so that a copy loses no times, usage or vectors. It calls no model."""
 
-    def export(self, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator[StoredMemory]:
+    def export(self, *, scope: AnyScope = DEFAULT_SCOPE) -> AsyncIterator["StoredMemory"]:
         """The memories of every collection, those of each in the order in which they were first stored."""
 
-    async def import_(self, memories: Sequence[StoredMemory]) -> int:
+    async def import_(self, memories: Sequence["StoredMemory"]) -> int:
         """Store them as they are, and say how many were new or changed. Raises `memory_conflict`.
 
         One that was updated here since is left alone, and usage never falls.

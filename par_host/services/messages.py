@@ -1,18 +1,19 @@
 """What a conversation is made of. All of it is immutable, so that it can be shared and its encoding kept."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from par_host.arguments import explained
 from par_host.services.files import File
 from par_host.services.files import Image as Image
+from par_host.services.values import value_type
 
 T = TypeVar("T")
 Input: TypeAlias = str | Sequence[str | Image | File]
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ToolCall:
     """A model's request to run a tool.
 
@@ -26,7 +27,7 @@ class ToolCall:
     provider_id: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Citation:
     """A source that a hosted tool, such as web search, found for an answer."""
 
@@ -37,7 +38,7 @@ class Citation:
     """The passage of the answer that cites it."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Message:
     """One message, as a model sees it."""
 
@@ -83,7 +84,7 @@ class Message:
         return memo[1]
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Usage:
     """Tokens, and their cost. Cached tokens are part of `input_tokens`, and reasoning tokens of `output_tokens`."""
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -10,9 +10,10 @@ from par_host.services.definition import optional_member
 from par_host.services.messages import Message, Usage
 from par_host.services.runs import RunContext, RunEvent, ignore
 from par_host.services.tools import ToolSpec
+from par_host.services.values import value_type
 
 
-@dataclass
+@value_type()
 class ModelRequest:
     """One model call. `call_next` hands on a copy, so a wrapper may assign to its own request."""
 
@@ -83,7 +84,7 @@ class ModelRequest:
         return twin
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ModelResponse:
     """A whole answer. A stream that broke off is an error, never a response."""
 
@@ -96,7 +97,7 @@ class ModelResponse:
     """The "<provider>/<model>" that answered. The registry sets it, and `message.provider`."""
 
 
-@dataclass
+@value_type()
 class EmbeddingRequest:
     """One batch of texts on its way through `wrap_embedding_call`. A wrapper may assign to `texts`."""
 

@@ -10,7 +10,7 @@ The session's `status` and `wake_at` say where the run stands:
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, Protocol
 
 from par_host.errors import ParError
@@ -20,9 +20,10 @@ from par_host.services.runs import RunEvent, new_id
 from par_host.services.scopes import ALL_SCOPES, AnyScope
 from par_host.services.session_log import LogicalSession, SessionEvent, SessionHeader
 from par_host.services.sessions import SessionTip
+from par_host.services.values import value_type
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class RunMessage:
     """Input for a run that is under way. It is not stored until the run takes it."""
 
@@ -33,7 +34,7 @@ class RunMessage:
     """The `request_id` and `digest` to log with it, by which its sender finds it again."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class RunFault:
     """One reason why this host could not continue a stored run."""
 

@@ -2,30 +2,31 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, TypeAlias
 
 from par_host.services.scopes import DEFAULT_SCOPE
 from par_host.services.session_log import LogicalSession, SessionHeader
+from par_host.services.values import value_type
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(12).hex()}"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class TextDelta:
     text: str
     type: Literal["text_delta"] = "text_delta"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ReasoningDelta:
     text: str
     type: Literal["reasoning_delta"] = "reasoning_delta"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ToolCallDelta:
     """A piece of a call's arguments, as the model writes them."""
 
@@ -35,7 +36,7 @@ class ToolCallDelta:
     type: Literal["tool_call_delta"] = "tool_call_delta"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class PartialOutput:
     """The typed output so far, as JSON values that nothing has validated yet."""
 
@@ -43,21 +44,21 @@ class PartialOutput:
     type: Literal["partial_output"] = "partial_output"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class HandedOff:
     agent: str
     to: str
     type: Literal["handoff"] = "handoff"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class AttemptReset:
     """The model call starts again: withdraw the deltas since the last `step_started`."""
 
     type: Literal["attempt_reset"] = "attempt_reset"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class StepStarted:
     """A model call begins. Steps count from 1 in each turn."""
 
@@ -65,7 +66,7 @@ class StepStarted:
     type: Literal["step_started"] = "step_started"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ToolStarted:
     call_id: str
     name: str
@@ -73,7 +74,7 @@ class ToolStarted:
     type: Literal["tool_started"] = "tool_started"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ToolFinished:
     """Also for a call that was refused, and so never started."""
 
@@ -84,7 +85,7 @@ class ToolFinished:
     type: Literal["tool_finished"] = "tool_finished"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ToolProgress:
     call_id: str
     name: str
@@ -93,7 +94,7 @@ class ToolProgress:
     type: Literal["tool_progress"] = "tool_progress"
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ChildEvent:
     """An event of a sub-agent, kept apart so that its text is not taken for the answer."""
 
@@ -125,7 +126,7 @@ def ignore(event: RunEvent) -> None:
     """The `emit` of a run that nobody watches."""
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class RunContext:
     """One run, as hooks and services see it. A model or tool call outside any turn has no session and no agent."""
 
@@ -149,7 +150,7 @@ class RunContext:
         return self.session.id if self.session else None
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class Work:
     """A stretch of work on this host, as `observe_work` sees it. What is resumed is another stretch."""
 

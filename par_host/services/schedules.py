@@ -1,7 +1,6 @@
 """`schedules`: agents and workflows that run by the clock. `[plugins.schedules]` provides it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
@@ -10,6 +9,7 @@ from par_host.services.definition import Definition, data_of, only_kind
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 from par_host.services.server import Caller
 from par_host.services.tasks import TaskStatus
+from par_host.services.values import value_type
 
 
 class Schedule(Definition):
@@ -37,7 +37,7 @@ class Schedule(Definition):
         return self
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ScheduledRun:
     tick: int
     """When it was due."""
@@ -49,7 +49,7 @@ class ScheduledRun:
     """The ids of those that it waits for."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ScheduleRecord:
     name: str
     scope: str

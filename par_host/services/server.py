@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from par_host.errors import ParError
@@ -10,6 +10,7 @@ from par_host.services.agents import Agent
 from par_host.services.approvals import Approval
 from par_host.services.definition import optional_member
 from par_host.services.scopes import ALL_SCOPES, DEFAULT_SCOPE, AnyScope, check_name
+from par_host.services.values import value_type
 
 if TYPE_CHECKING:
     from par_host.services.workflow_definition import Workflow
@@ -18,7 +19,7 @@ T = TypeVar("T")
 _Message = MutableMapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Caller:
     """Who the client of a request is."""
 
@@ -44,7 +45,7 @@ class Caller:
         return DEFAULT_SCOPE if self.scope is ALL_SCOPES else self.scope
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class HttpRoute:
     """What the `http_routes` hook returns. It is served under /api/plugins/<mount>.
 
@@ -159,7 +160,7 @@ class HttpExchange(CallerAccess, Protocol):
         """
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class HttpEndpoint:
     """What the `http_routes` hook returns for a protocol that needs a top-level path.
 

@@ -6,13 +6,14 @@ Times are whole milliseconds since the epoch. docs/sessions.md lists the event t
 import json
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from operator import itemgetter
 from typing import Any, Final, Literal, Protocol, Self, TypeAlias
 
 from par_host.errors import ParError
 from par_host.services.messages import Message, ToolCall, Usage
 from par_host.services.scopes import DEFAULT_SCOPE, check_name
+from par_host.services.values import value_type
 
 LOG_VERSION: Final = 1
 PLUGIN_PREFIX: Final = "plugin:"
@@ -23,7 +24,7 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class SessionHeader:
     """What is fixed when a session is created."""
 
@@ -73,7 +74,7 @@ class SessionHeader:
 _values = itemgetter(*SessionHeader.__slots__)
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Replace:
     """Put the new message in place of the span from seq `start` to seq `end`, both on the surface and included."""
 
@@ -84,7 +85,7 @@ class Replace:
 SurfaceIntent: TypeAlias = Literal["append"] | Replace
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class SessionEvent:
     """One entry of a log. `data` is the reader's own copy."""
 
@@ -95,7 +96,7 @@ class SessionEvent:
     surface_intent: SurfaceIntent | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Surface:
     """What the model sees. Results follow their calls in call order, whenever they were logged."""
 
@@ -111,7 +112,7 @@ class Surface:
 TurnStatus: TypeAlias = Literal["running", "waiting", "completed", "failed", "cancelled", "interrupted"]
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class TurnState:
     """Where a session's latest turn stands."""
 

@@ -4,93 +4,28 @@ Every request has a `scope`, outside which nothing exists. A wrong request raise
 another one `invalid_cursor`. A `limit` is 1 to 1,000.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar, overload
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, overload
 
-from par_host.services.messages import Usage
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 from par_host.services.session_log import SessionEvent
+from par_host.services.values import value_type
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class SessionStats:
-    """Of a session's own events: what a fork inherited counts for its parent alone, and replacing changes nothing."""
-
-    turns: int = 0
-    steps: int = 0
-    tool_calls: int = 0
-    """Those that have a result."""
-    usage: Usage = field(default_factory=Usage)
-    model_ms: int = 0
-    tool_ms: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class SessionInfo:
-    id: str
-    scope: str
-    kind: str
-    title: str
-    """From the latest `session/title` event, or else the start of the first message from a person."""
-    agent: str | None
-    """Of the latest turn."""
-    status: str | None
-    wake_at: int | None
-    created_at: int
-    updated_at: int
-    parent: str | None
-    inherited: int | None
-    events: int
-    stats: SessionStats
-    damage: str | None = None
-    """Why it cannot be read to its end. The other fields then tell of the part before."""
-    active_at: int = 0
-    """Of its latest message or rewind, or else of its creation."""
-    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+if TYPE_CHECKING:
+    from par_host.services.query_values import (
+        Lineage,
+        Page,
+        ReadEvents,
+        SearchHit,
+        SearchSessions,
+        SessionInfo,
+        SumSessions,
+        Totals,
+        TraceLineage,
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class SearchHit:
-    """A session, and the first of its messages and titles that has every word."""
-
-    id: str
-    seq: int
-    snippet: str
-    session: SessionInfo
-
-
-@dataclass(frozen=True, slots=True)
-class Page(Generic[T]):
-    items: Sequence[T]
-    cursor: str | None = None
-    """Put it in the same request for the next page; None after the last. Appends and deletions do not upset it."""
-    damaged: Sequence[str] = ()
-    """The ids of the sessions that this page lists or passes over, and that could not be read to their end."""
-
-
-@dataclass(frozen=True, slots=True)
-class Totals:
-    sessions: int
-    stats: SessionStats
-    damaged: Sequence[str] = ()
-    """The ids of those that count only up to their damage."""
-
-
-@dataclass(frozen=True, slots=True)
-class Lineage:
-    session: SessionInfo
-    ancestors: Sequence[SessionInfo]
-    """From the parent upwards."""
-    descendants: Sequence[SessionInfo]
-    """Forks and children, each after its own parent."""
-    missing_parent: str | None = None
-    """The id at which the ancestors end because it was deleted."""
-
-
-@dataclass(frozen=True, kw_only=True)
+@value_type(frozen=True, kw_only=True)
 class _Selection:
     """Sessions that pass every filter that is set. Times are inclusive."""
 
@@ -104,7 +39,7 @@ class _Selection:
     created_to: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@value_type(frozen=True, kw_only=True)
 class ListSessions(_Selection):
     """The most recently created first."""
 
@@ -112,60 +47,18 @@ class ListSessions(_Selection):
     cursor: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class ListConversations(ListSessions):
-    """The most recently active first, without children and plugins' own. One that becomes active leaves its place."""
-
-    metadata: Mapping[str, Any] | None = None
-    """The values that each must have."""
-
-
-@dataclass(frozen=True)
-class SearchSessions(ListSessions):
-    """In the same order, those with a message that has all of these words. No character is an operator."""
-
-    text: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class SumSessions(_Selection):
-    """Their statistics, added up."""
-
-
-@dataclass(frozen=True)
-class TraceLineage:
-    """Raises `session_not_found`."""
-
-    session_id: str
-    scope: AnyScope = field(default=DEFAULT_SCOPE, kw_only=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadEvents:
-    """Raises `session_not_found`, and `session_corrupt` on reaching damage."""
-
-    session_id: str = field(kw_only=False)
-    scope: AnyScope = DEFAULT_SCOPE
-    types: Sequence[str] | None = None
-    start: int | None = None
-    """The seq to begin at. By default the first, or with `backward` the last."""
-    backward: bool = False
-    limit: int = 200
-    cursor: str | None = None
-
-
 class SessionQueryService(Protocol):
     @overload
-    async def query(self, request: SearchSessions) -> Page[SearchHit]: ...  # type: ignore[overload-overlap]
+    async def query(self, request: "SearchSessions") -> "Page[SearchHit]": ...  # type: ignore[overload-overlap]
 
     @overload
-    async def query(self, request: ListSessions) -> Page[SessionInfo]: ...
+    async def query(self, request: ListSessions) -> "Page[SessionInfo]": ...
 
     @overload
-    async def query(self, request: SumSessions) -> Totals: ...
+    async def query(self, request: "SumSessions") -> "Totals": ...
 
     @overload
-    async def query(self, request: TraceLineage) -> Lineage: ...
+    async def query(self, request: "TraceLineage") -> "Lineage": ...
 
     @overload
-    async def query(self, request: ReadEvents) -> Page[SessionEvent]: ...
+    async def query(self, request: "ReadEvents") -> "Page[SessionEvent]": ...

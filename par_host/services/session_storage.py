@@ -6,18 +6,18 @@ nothing of what it means. Every failure is a `ParError`: with the codes named be
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from par_host.errors import ParError
 from par_host.services.scopes import ALL_SCOPES, AnyScope
 from par_host.services.session_log import SessionHeader
+from par_host.services.values import value_type
 
 UNKNOWN_SCOPE = "(unknown)"
 """The scope under which a listing shows a session whose header is too damaged to tell."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class StoredSession:
     """What storage knows of a session without reading its records."""
 
@@ -40,7 +40,7 @@ class StoredSession:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class RecordBatch:
     """One atomic write. The session's `updated_at`, `status` and `wake_at` become those given here."""
 
@@ -87,7 +87,7 @@ class RecordBatch:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class StorageChanges:
     """The answer to "what changed since this cursor?". It may report too much, never too little."""
 

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from par_host.services.definition import optional_member
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 from par_host.services.session_log import LogicalSession, SessionEvent, SessionHeader
+from par_host.services.values import value_type
 
 S = TypeVar("S")
 S_co = TypeVar("S_co", covariant=True)
@@ -34,14 +34,14 @@ class Projection(Protocol[S_co]):
     def remove(self) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Damage:
     seq: int | None
     """The position in the log, or None for the header."""
     cause: str
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Imported:
     header: SessionHeader
     created: bool
@@ -49,7 +49,7 @@ class Imported:
     """How many events were new to the store."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class SessionTip:
     """Where a session stands."""
 

@@ -1,16 +1,16 @@
 """`skills`: folders of instructions that a run takes on, and that may narrow its tools."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import ClassVar, Literal, Protocol
 
 from par_host.services.events import Event
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
+from par_host.services.values import value_type
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class Skill:
     id: str
     description: str
@@ -33,7 +33,7 @@ class Skill:
         return among(self.allowed_tools) and not among(self.denied_tools)
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class SkillProblem:
     """Why a file is no usable skill, or which part of it does not act as it says."""
 

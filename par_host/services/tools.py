@@ -1,7 +1,7 @@
 """`tools`: the registry, and the one guarded path by which any tool runs."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, overload
 
@@ -9,12 +9,13 @@ from par_host.services.approvals import Approval, ApprovalPolicy
 from par_host.services.files import File, Image
 from par_host.services.messages import Usage
 from par_host.services.runs import RunContext
+from par_host.services.values import value_type
 
 DepsT = TypeVar("DepsT")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ToolSpec:
     """A tool as a model sees it. Nobody changes `parameters`, so a provider may keep its encoding."""
 
@@ -28,7 +29,7 @@ class ToolSpec:
     """The JSON Schema of its result, if it declares one. No model is shown it."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ToolContext(Generic[DepsT]):
     """Annotate a tool's parameter with this to receive it. It stays out of the schema."""
 
@@ -63,7 +64,7 @@ class ToolContext(Generic[DepsT]):
         return self.run.session_id
 
 
-@dataclass(slots=True)
+@value_type(slots=True)
 class ToolRequest:
     """One call on its way through `wrap_tool_call`. A wrapper may assign to `name` and `arguments`."""
 
@@ -75,7 +76,7 @@ class ToolRequest:
     """Whether a model made the call. If not, code reads the result as a value, so a wrapper adds no note to it."""
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class ToolResult:
     """What the model is told. A tool may return one; any other value is turned into text or JSON."""
 

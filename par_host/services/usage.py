@@ -4,17 +4,18 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from datetime import date
 from typing import Literal, Protocol, TypeAlias
 
 from par_host.arguments import explained
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
+from par_host.services.values import value_type
 
 UsageKey: TypeAlias = Literal["scope", "agent", "model", "day"]
 
 
-@dataclass(frozen=True, slots=True)
+@value_type(frozen=True, slots=True)
 class UsageRow:
     """The sum of some calls. A key that the report is not grouped by is None, as is `agent` outside any turn."""
 

@@ -1,89 +1,21 @@
 """`workflows`: trees of steps, run durably."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from par_host.errors import ParError
-from par_host.services.approvals import Approval
-from par_host.services.events import Event
 from par_host.services.runs import RunContext
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 from par_host.services.session_log import SessionHeader
 from par_host.services.workflow_definition import Workflow
 
+if TYPE_CHECKING:
+    from par_host.services.workflow_values import (
+        StepState,
+        WorkflowRun,
+    )
+
 WorkflowStatus: TypeAlias = Literal["running", "waiting", "completed", "failed", "cancelled"]
-
-
-@dataclass(frozen=True, slots=True)
-class WorkflowRun:
-    run_id: str
-    """Also the id of its session."""
-    workflow: str
-    status: WorkflowStatus
-    scope: str
-    created_at: int
-    output: Any = None
-    error: Mapping[str, Any] | None = None
-    """Of a failed run: `step`, `category`, `code` and `message`."""
-    approvals: Sequence[Approval] = ()
-    """Those that a waiting run waits for."""
-    unresolved: Sequence[str] = ()
-    """The paths of the tool steps that were cut off, and wait for `resolve`."""
-    deadline: int | None = None
-    """When a waiting run must be resumed even if nobody acts, because an approval or a timeout expires."""
-
-
-@dataclass(frozen=True, slots=True)
-class StepState:
-    path: str
-    """Ids or positions joined by dots, with an item or a round in brackets: `review[2].draft`."""
-    kind: str
-    depth: int
-    """How many steps enclose it."""
-    status: Literal["running", "waiting", "unresolved", "completed", "failed", "cancelled"]
-    name: str = ""
-    """Of its agent, tool or workflow."""
-    output: Any = None
-    error: Mapping[str, Any] | None = None
-    session_id: str | None = None
-    """An agent step's conversation."""
-    started_at: int | None = None
-    ended_at: int | None = None
-
-
-class WorkflowStarted(Event):
-    """A host begins a run, or takes up an unfinished one. Of the workflow events, `run_id` is the run's."""
-
-    type: ClassVar[str] = "workflow/started"
-    workflow: str
-
-
-class WorkflowStepStarted(Event):
-    """An agent, tool or approval step begins, or is taken up."""
-
-    type: ClassVar[str] = "workflow/step_started"
-    workflow: str
-    path: str
-    kind: str
-    name: str
-
-
-class WorkflowStepEnded(Event):
-    type: ClassVar[str] = "workflow/step_ended"
-    workflow: str
-    path: str
-    status: str
-    """As in `StepState`."""
-    seconds: float
-
-
-class WorkflowEnded(Event):
-    type: ClassVar[str] = "workflow/ended"
-    workflow: str
-    status: str
-    """As in `WorkflowRun`. `running` means that this host left it to another."""
-    seconds: float
 
 
 class WorkflowService(Protocol):
@@ -111,7 +43,7 @@ class WorkflowService(Protocol):
         run_id: str | None = None,
         scope: AnyScope = DEFAULT_SCOPE,
         parent: SessionHeader | None = None,
-    ) -> WorkflowRun:
+    ) -> "WorkflowRun":
         """Run it until it has completed or waits. A failure is raised, with `run_id` and `step` in its details.
 
         A repeated `run_id` joins, continues or reports that run; with other inputs it is a `request_conflict`.
@@ -125,10 +57,10 @@ class WorkflowService(Protocol):
         *,
         run_id: str | None = None,
         scope: AnyScope = DEFAULT_SCOPE,
-    ) -> WorkflowRun:
+    ) -> "WorkflowRun":
         """As `run`, but return once the run is durable."""
 
-    async def resume(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> WorkflowRun:
+    async def resume(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> "WorkflowRun":
         """Continue as `run` does. One that has ended gives its outcome again."""
 
     async def resolve(
@@ -142,13 +74,13 @@ class WorkflowService(Protocol):
     async def cancel(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> bool:
         """End a run and its running steps, from any process. False if it had ended."""
 
-    async def status(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> WorkflowRun:
+    async def status(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> "WorkflowRun":
         """It takes no lease, nor do `steps` and `runs`."""
 
-    async def steps(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence[StepState]:
+    async def steps(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence["StepState"]:
         """Those that have begun, each after the one that encloses it."""
 
     async def runs(
         self, *, scope: AnyScope = DEFAULT_SCOPE, status: WorkflowStatus | None = None, limit: int = 50
-    ) -> Sequence[WorkflowRun]:
+    ) -> Sequence["WorkflowRun"]:
         """The newest first."""

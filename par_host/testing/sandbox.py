@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from par_host import Host, ModelProvider
 from par_host.kernel import mounts
-from par_host.kernel.host import Settings, compose
+from par_host.kernel.composition import Composition
+from par_host.kernel.host import Settings
+from par_host.services import STORES
+from par_host.tables import Key, with_paths
 
 DATA = ".par"
-_STORES = ("session_storage", "session_query", "memory")
 
 
 class Sandbox:
@@ -30,9 +30,9 @@ class Sandbox:
         self._changes.append((overrides, instances))
 
     def host(self, overrides: Settings = None, instances: Settings = None, *, background: bool = True) -> Host:
-        composition = compose(self._files)
+        composition = Composition.of_files(self._files)
         services = composition.tree["services"]
-        for name in _STORES if isinstance(services, dict) else ():
+        for name in STORES if isinstance(services, dict) else ():
             if isinstance(table := services[name], dict):  # no key survives that could name the real database
                 kept = {key: table[key] for key in ("enabled", "embedding_model") if key in table}
                 services[name] = {"use": "sqlite", **kept}
@@ -44,18 +44,9 @@ class Sandbox:
         composition.root = self._folder
         host = Host(composition, None, models | ready, background=background)
         for mount in host.mounts:
-            mount.config, mount.entries = self._moved(mount.config), self._moved(mount.entries)
+            mount.config, mount.entries = with_paths((mount.config, mount.entries), self._moved)
         return host
 
-    def _moved(self, value: Any) -> Any:
-        """With each path that leads into a `.par/` leading into the sandbox's."""
-        if isinstance(value, Path) and DATA in value.parts:
-            return self._folder.joinpath(*value.parts[value.parts.index(DATA) :])
-        if type(value) is dict:
-            return {name: self._moved(item) for name, item in value.items()}
-        if type(value) in (list, tuple, set, frozenset):
-            return type(value)(map(self._moved, value))
-        for name, item in value if isinstance(value, BaseModel) else ():
-            if (new := self._moved(item)) is not item and new != item:
-                value = value.model_copy(update={name: new})
-        return value
+    def _moved(self, path: Path, key: Key) -> Path:
+        """A path that leads into a `.par/` leads into the sandbox's."""
+        return self._folder.joinpath(*path.parts[path.parts.index(DATA) :]) if DATA in path.parts else path

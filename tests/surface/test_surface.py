@@ -133,7 +133,8 @@ def test_a_route_may_grow_but_not_break(sent, received, broken):
 
 
 @pytest.mark.real
-def test_a_plain_import_leaves_the_rare_types_for_later_and_every_name_resolves():
-    code = "import par_host, sys; print(*sys.modules); from par_host import *; print(*sys.modules)"
+def test_a_default_host_leaves_the_rare_types_for_later_and_every_name_resolves():
+    code = "import par_host, sys; par_host.Host.from_dict({}); print(*sys.modules)"
+    code += "; from par_host import *; print(*sys.modules)"
     before, after = map(str.split, subprocess.check_output([sys.executable, "-c", code], text=True).splitlines())
     assert {*after} - {*before} >= {f"par_host.{module}" for module in par_host._LATER}
