@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from par_host import ALL_SCOPES, SessionEvent, capabilities, plugin
+from par_host import ALL_SCOPES, ParError, SessionEvent, capabilities, plugin
 from support.agents import Gate, call, failing, running, said
 from support.runs import POLL, Bank, events, quick
 
@@ -178,6 +178,45 @@ async def test_steering_and_follow_ups_reach_the_model_through_the_hooks(gate):
         assert (await run.result()).text == "two"
     assert said(model.requests[1])[2:] == [("tool", "through"), ("user", "NOW")]
     assert said(model.requests[2])[4:] == [("assistant", "one"), ("user", "THEN")]
+
+
+@pytest.mark.parametrize("end", ["cancelled", "failed"])
+async def test_input_that_a_turn_never_took_is_reported_without_its_content(gate, caplog, end):
+    async def fail(request):
+        await gate.wait()
+        raise ParError("No.", code="failed")
+
+    async with quick(fail, "done") as (host, model), quick() as (other, _):
+        run, view = await at_gate(host, gate), await other.agents.attach("s")
+        await view.steer("secret one")
+        await run.follow_up("secret two")
+        await run.cancel() if end == "cancelled" else gate.opened.set()
+        for handle in run, view:
+            with failing(end) as caught:
+                await handle.result()
+            assert caught.value.details["dropped_input"] == ["steer", "follow_up"]
+        seen = [event async for event in view if event.type == "input/refused"]
+        assert [event.data["error"]["code"] for event in seen] == ["input_dropped"] * 2
+        assert (await host.agents.resume("s")).text == "done"
+        assert "took a follow_up" in caplog.text
+        assert "secret" not in f"{await host.sessions.read('s')} {said(model.requests[-1])} {caplog.text}"
+
+
+async def test_input_is_reported_if_a_cancel_comes_while_the_hooks_have_it(gate):
+    async with running("one") as (host, _):
+
+        @host.hooks.add
+        async def prepare_turn(turn):
+            if turn.input == ["more"]:
+                await gate.wait()
+
+        async with host.agents.stream("a", "Hi") as run:
+            run.follow_up("more")
+            await gate.entered.wait()
+            run.cancel()
+            with failing("cancelled") as caught:
+                await run.result()
+        assert caught.value.details["dropped_input"] == ["follow_up"]
 
 
 async def test_without_signals_only_the_holders_host_can_steer(gate):

@@ -217,6 +217,30 @@ async def test_an_edit_that_is_refused_drops_nothing(ui):
         assert await s.chat() == ["kind", "Heard kind"]
 
 
+@pytest.mark.parametrize("later", ["two", "book:1"])
+async def test_a_regeneration_that_is_refused_drops_nothing(ui, later):
+    banned = []
+    async with served(ui, **{"agents.assistant.input_guardrails": [lambda text: text not in banned]}) as s:
+        await s.say(ui.body(one := ui.user("1", "one")))
+        await s.say(ui.body(ui.user("2", later), run="2"))
+        before = await s.host.sessions.tip("c", scope="a")
+        banned.append("one")
+        assert refusal(await s.post(ui.again(one, run="3"))) == (403, "guardrail_tripped")
+        assert await s.host.sessions.tip("c", scope="a") == before
+        banned.clear()
+        assert await s.say(ui.again(one, run="4")) == "Heard one"
+        assert await s.chat() == ["one", "Heard one"]
+
+
+async def test_a_regeneration_that_lacks_its_deps_drops_nothing(ui):
+    async with served(ui) as s:
+        await s.host.agents.invoke("assistant", "one", session_id="c", scope="a", deps=object())
+        await s.say(ui.body(ui.user("2", "two")))
+        id, before = (await s.host.conversations.messages("c", scope="a")).items[0].id, await s.chat()
+        assert refusal(await s.post(ui.again(ui.user(id, "one"), run="3")))[1] == "deps_required"
+        assert await s.chat() == before
+
+
 async def test_an_idempotency_key_tells_a_repeated_regeneration_from_a_new_one():
     async with served(ui := Vercel()) as s:
         await s.say(ui.body(one := ui.user("1", "one")))

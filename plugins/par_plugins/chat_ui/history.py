@@ -31,6 +31,8 @@ class Asked(NamedTuple):
     text: str
     turn: int | None
     request: Request | None
+    seq: int
+    agent: str | None
 
 
 def digest(*values: object) -> str:
@@ -79,7 +81,7 @@ class History:
             elif event.type == "session/rewound":
                 self.turn, self.waits = None, [each for each in self.waits if each[1].seq < event.data["to"]]
         said = [(each.message, each.turn) for each in transcript.entries if each.message.role == "user"]
-        self.asked = [Asked(message.id, message.text, turn, senders.get(message.seq)) for message, turn in said]
+        self.asked = [Asked(m.id, m.text, turn, senders.get(m.seq), m.seq, m.agent) for m, turn in said]
 
     def find(self, id: str | None) -> Asked | None:
         """By the client's id, or by the one that `conversations` lists."""

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from par_host import Context, DetachedRun, HttpExchange, ParError, check_name, now_ms
+from par_host.toolkit import Transcript
 from par_plugins.chat_ui.history import JOINED, Asked, History, Request, digest, ids_of
 from par_plugins.chat_ui.posts import Part, Post, invalid
 
@@ -85,9 +87,13 @@ class Chat:
         await self.exchange.chat(self.agent.name, self.id)
         arguments: dict[str, Any] = {"scope": self.scope, "request_id": request_id}
         if asked and intent == "regenerate":
-            later = log.asked[log.asked.index(asked) + 1 :]
-            await self._rewind(later[0] if later else None)
             await self.exchange.regenerate(self.id, self.agent.name)
+            if asked != log.asked[-1]:  # The regeneration drops the later messages, once nothing has refused it.
+                arguments["message_id"] = asked.id
+                self.exchange.agent(asked.agent or self.agent.name)  # The exchange has checked only the last one's.
+            if log.status in _UNFINISHED:
+                await self._check_again(asked)
+                await self._rewind(None)
             run = await self.ctx.conversations.start_regenerate(self.id, agent=self.agent.name, **arguments)
         else:
             arguments |= {"session_id": self.id, "client_tools": self._tools, "on_busy": "interrupt"}
@@ -115,6 +121,16 @@ class Chat:
             cause = "This request was served, and the conversation has since moved on."
             raise ParError(cause, code="request_superseded", remedy="Load the chat again, or send a new message.")
         return turn
+
+    async def _check_again(self, asked: Asked) -> None:
+        """A regeneration that the hooks or guardrails refuse must not cancel a turn."""
+        if hasattr(self.ctx.agents, "check_input"):
+            read = partial(self.ctx.sessions.read, self.id, scope=self.scope)
+            [said] = await read(asked.seq, asked.seq + 1)
+            start = {} if asked.turn is None else (await read(asked.turn, asked.turn + 1))[0].data
+            kept: dict[str, Any] = {name: start.get(name) for name in ("options", "variables")}
+            parts = Transcript.input_of(said)
+            await self.ctx.agents.check_input(self.agent.name, parts, session_id=self.id, scope=self.scope, **kept)
 
     async def _rewind(self, to: Asked | None) -> None:
         await self.exchange.rewind_conversation(self.id)

@@ -52,6 +52,14 @@ class TurnHandler:
         session = run.session
         call: TurnRequest = run.args or TurnRequest(session.id, session.header.scope, stream=True)
         call.active, run.args, run.messages = run, call, call.messages
+        try:
+            return await self._advance(call, run)
+        finally:
+            if call.messages and call.turn_start is not None:  # A resume may end before the turn goes on.
+                _drop_input(call, session)
+
+    async def _advance(self, call: TurnRequest, run: ActiveRun) -> RunResult[Any] | None:
+        session = run.session
         is_tidied = session.wake_at is not None and await self._tidy(session)
         if run.claimed:
             if not is_tidied:
@@ -136,12 +144,19 @@ class TurnHandler:
 
         session, request = run.session, {}
         if call.request_id is not None:
-            request = {"request_id": call.request_id, "digest": journal.digest(call.request_id, "", [])}
+            digest = journal.digest(call.request_id, "", [call.message_id] if call.message_id else [])
+            request = {"request_id": call.request_id, "digest": digest}
             if result := await self._repeat(call, run, request):
                 return result
         await self._end_interrupted_turn(session)
         await (transcript := Transcript(session.header)).read(session.snapshot_events, session.seq)
-        if not ((asked := transcript.last_input) and (said := await session.event_at(asked.message.seq))):
+        asked = transcript.last_input
+        if call.message_id is not None:
+            inputs = (each for each in transcript.entries if each.message.role == "user")
+            if not (asked := next((each for each in inputs if each.message.id == call.message_id), None)):
+                cause = f"The conversation {session.id!r} has no user message {repr(call.message_id)[:80]}."
+                raise ParError(cause, code="message_not_found", remedy="Give the id of one that `messages` lists.")
+        if not (asked and (said := await session.event_at(asked.message.seq))):
             cause = f"The session {session.id!r} has no user message to answer."
             raise ParError(cause, code="nothing_to_regenerate", remedy="Send one with `invoke`.")
         start = (
@@ -163,7 +178,8 @@ class TurnHandler:
             rewind = await transcript.rewind(session, said.seq + 1, anew=True)
             call.resumed_at = session.append("session/rewound", rewind, status="completed").seq
             for seq, data in changes:
-                session.append("user/message", data, Replace(seq, seq))
+                if seq in session.surface.seqs:
+                    session.append("user/message", data, Replace(seq, seq))
             self._start(call, run, runner, {**request, "regenerates": said.seq})
             return await self._drive(
                 call, run, runner, work, partial(journal.note_input_again, session, turn, said.seq)
@@ -372,7 +388,7 @@ class TurnHandler:
             status = work.status = result.status
             return result
         except BaseException as error:
-            call.end()
+            _drop_input(call, session)
             failure = ParError.wrap(error, "The turn") if isinstance(error, Exception) else None
             if failure:
                 status, fault = "failed", failure.code
@@ -481,6 +497,18 @@ async def _within(agent: Agent, loop: Loop) -> RunResult[Any]:
             code="run_timeout",
             remedy="Raise its timeout, or resume the session.",
         ) from None
+
+
+def _drop_input(call: TurnRequest, session: LogicalSession) -> None:
+    """Record what the turn will never take, but not its content, which no hook has masked."""
+    call.end()
+    reason = ParError("The turn stopped before it took this input.", code="input_dropped", remedy="Send it again.")
+    while call.messages:
+        if not (message := call.messages.popleft()).request:  # The sender of a request begins a turn with it.
+            call.dropped.append(message.kind)
+            logger.warning("The turn of %r stopped before it took a %s.", session.id, message.kind)
+            with suppress(ParError):
+                journal.note_refusal(session, message.id, reason, kind=message.kind)
 
 
 def _latest_calls(session: LogicalSession) -> Sequence[ToolCall]:

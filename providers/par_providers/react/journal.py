@@ -48,12 +48,12 @@ def note_input_again(session: LogicalSession, turn: Turn, seq: int) -> None:
         note(session, source, text)
 
 
-def note_refusal(session: LogicalSession, request_id: str, error: ParError) -> None:
+def note_refusal(session: LogicalSession, request_id: str, error: ParError, **more: Any) -> None:
     """The sender of a steering message may be in any process, and reads this in place of its input."""
     fields = {name: getattr(error, name) for name in ("category", "code", "remedy", "retryable")}
     details = {name: value for name, value in error.details.items() if name in ("status", "retry_after")}
     fields |= {"message": error.message[:2000], "details": details}
-    session.append(REFUSED, {"request_id": request_id, "error": fields})
+    session.append(REFUSED, {"request_id": request_id, "error": fields, **more})
 
 
 def note(session: LogicalSession, source: str, text: str) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from par_host import AnyScope, Citation, ClientCall, ParError, RunResult, SessionEvent, Usage
+from par_providers.react.journal import REFUSED
 from par_providers.react.output import OutputMismatch, loaded_type, output_of
 from par_providers.react.registry import AgentRegistry
+from par_providers.react.request import with_dropped
 
 PAGE = 32
 """Few, since an event may be megabytes and any client can have a turn read."""
@@ -39,6 +41,8 @@ class TurnRecord:
     """The kinds of code that its present agent had."""
     was_called_off: bool = False
     """Whether it was cancelled while it waited. Its parent then takes that for its outcome."""
+    dropped: list[str] = field(default_factory=list)
+    """The kind of each message that it ended without, since it last went on."""
     _goes_on: bool = False
     """Whether the next answer continues one that was cut off."""
 
@@ -65,6 +69,8 @@ class TurnRecord:
         elif kind == "user/message":
             self.has_input |= "source" not in data or "is_input" in data
             self._goes_on = data.get("source") == CONTINUATION
+        elif kind == REFUSED and "kind" in data:
+            self.dropped.append(data["kind"])
         elif kind == "session/rewound":
             self.has_input = False
         elif kind in ("turn/start", "turn/handoff"):
@@ -78,7 +84,7 @@ class TurnRecord:
                 self.approvals = data.get("approvals", ())
                 self.client_calls = tuple(ClientCall(**call) for call in data.get("client_calls", ()))
             if kind == "turn/resume":  # It has the model and the settings, if the caller changed them.
-                self.start = {**self.start, **data}
+                self.start, self.dropped = {**self.start, **data}, []
 
     async def result(
         self, registry: AgentRegistry, session_id: str, scope: AnyScope, output_type: Any = None
@@ -91,7 +97,8 @@ class TurnRecord:
         if self.status != "completed":
             error = self.end.get("error") or {"message": f"The run was {self.status}.", "category": "cancelled"}
             remedy = "`resume` continues it."
-            raise ParError(error["message"], category=error["category"], code=error.get("code"), remedy=remedy)
+            failure = ParError(error["message"], category=error["category"], code=error.get("code"), remedy=remedy)
+            raise with_dropped(failure, self.dropped)
         own = registry.agents[self.agent].output_type if self.agent in registry.agents else None
         if output_type is None:
             output_type = loaded_type(self.start.get("output_type")) or self.start.get("output_schema", own)

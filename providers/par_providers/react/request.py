@@ -65,11 +65,15 @@ class TurnRequest:
     regenerate: bool = False
     other_agent: str | None = None
     """The one that is to regenerate the answer, if not the turn's own."""
+    message_id: str | None = None
+    """The user message whose answer is regenerated, if not the last."""
     on_busy: str = "wait"
     generate: bool = False
     stream: bool = False
     listener: Callable[[RunEvent], None] | None = None
     messages: deque[RunMessage] = field(default_factory=deque)
+    dropped: list[str] = field(default_factory=list)
+    """The kind of each message that the turn ended without."""
     ended: bool = False
     """Whether it takes no more input."""
     active: ActiveRun | None = None
@@ -90,13 +94,8 @@ class TurnRequest:
             raise run_ended()
         self.messages.append(RunMessage(kind, parts_of(input)))
 
-    def take(self, kind: str) -> RunMessage | None:
-        """The earliest input of this kind that waits."""
-        for message in self.messages:
-            if message.kind == kind:
-                self.messages.remove(message)
-                return message
-        return None
+    def earliest(self, kind: str) -> RunMessage | None:
+        return next((message for message in self.messages if message.kind == kind), None)
 
     def end(self) -> None:
         self.ended = True
@@ -113,7 +112,17 @@ class TurnRequest:
         except asyncio.CancelledError:
             if caller.cancelling() > before:
                 raise
-            raise ParError("The run was cancelled.", category="cancelled", remedy="`resume` continues it.") from None
+            cancelled = ParError("The run was cancelled.", category="cancelled", remedy="`resume` continues it.")
+            raise with_dropped(cancelled, self.dropped) from None
+        except ParError as error:
+            with_dropped(error, self.dropped)
+            raise
+
+
+def with_dropped(error: ParError, kinds: Sequence[str]) -> ParError:
+    if kinds:
+        error.details = {**error.details, "dropped_input": [*kinds]}
+    return error
 
 
 def run_ended() -> ParError:

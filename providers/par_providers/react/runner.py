@@ -232,7 +232,7 @@ class TurnRunner:
     async def _take_input(self, *, follow_up: bool) -> bool:
         """Log all steering, or if there is none, one follow-up. False if all was refused."""
         is_taken = False
-        while message := self.call.take("steer") or (self.call.take("follow_up") if follow_up else None):
+        while message := self.call.earliest("steer") or (self.call.earliest("follow_up") if follow_up else None):
             before = self.turn, copy(self.clock)
             try:
                 turn = await self.prepare(self.agent, [*message.input])
@@ -241,10 +241,11 @@ class TurnRunner:
                     raise
                 self.turn, self.clock = before
                 journal.note_refusal(self._session, message.request["request_id"], error)
-                continue
-            journal.note_input(self._session, turn, message.request)
-            self._steps, self._continuations, self._corrections, self.is_last_step = 0, 0, 0, False
-            is_taken, follow_up = True, False
+            else:
+                journal.note_input(self._session, turn, message.request)
+                self._steps, self._continuations, self._corrections, self.is_last_step = 0, 0, 0, False
+                is_taken, follow_up = True, False
+            self.call.messages.remove(message)  # Until now, the turn's end would have to report it.
         return is_taken
 
     def _result(self, text: str, status: Any, **more: Any) -> RunResult[Any]:

@@ -346,17 +346,18 @@ def _resumption(
     tool_results: Mapping[str, Any] | None = None,
     regenerate: bool = False,
     agent: str | None = None,
+    message_id: str | None = None,
     request_id: str | None = None,
     **arguments: Any,
 ) -> TurnRequest:
     tools = arguments.pop("client_tools", None)
-    if (tool_results or tools is not None) if regenerate else agent:
-        remedy = "Only a regeneration takes `agent`, and only a resume `tool_results` and `client_tools`."
+    if (tool_results or tools is not None) if regenerate else (agent or message_id):
+        remedy = "Only a regeneration takes `agent` or `message_id`; only a resume `tool_results` or `client_tools`."
         raise ParError("These arguments do not go together.", remedy=remedy)
     call = _call(request_id, session_id=check_name("session id", session_id), **arguments)
     call.request_id, call.other_tools = request_id, tools
     if regenerate:
-        call.regenerate, call.other_agent, call.on_busy = True, agent, "reject"
+        call.regenerate, call.other_agent, call.message_id, call.on_busy = True, agent, message_id, "reject"
     call.tool_results = {} if tool_results is None else client_tools.results_of(tool_results)
     return call
 
