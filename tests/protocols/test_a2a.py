@@ -277,6 +277,22 @@ async def test_an_approval_here_is_withdrawn_when_the_turn_is_cancelled_or_the_r
         assert [each.status for each in await host.approvals.list(pending=False)] == ["withdrawn"] * 2
 
 
+async def test_cancelling_a_turn_that_waits_cancels_the_remote_task_even_after_a_restart():
+    async with desk_server() as (remote, url):
+        async with local(f"{url}/a2a/assistant", ask("pay:5"), relay, ask("pay:6+pay:7")) as host:
+            [paid] = (await host.agents.invoke("boss", "Go", session_id="s")).approvals
+            await host.approvals.decide(paid.id, approve=True, by="eve")
+            await host.agents.resume("s")
+            assert not (await host.session_query.query(ListSessions(kind=None, status="waiting"))).items
+            first, _ = (await host.agents.invoke("boss", "Again", session_id="s")).approvals
+            await host.approvals.decide(first.id, approve=False, by="eve")
+            assert (await host.agents.resume("s")).status == "waiting"
+        async with local(f"{url}/a2a/assistant") as host:
+            assert not await host.runs.check() and await host.agents.cancel("s")
+        assert await has_cancelled(remote) and await remote.approvals.list(scope="a") == []
+    assert ledger() == ["paid 5"]
+
+
 async def test_a_stored_call_goes_on_with_its_task():
     async def done(request):
         body = await request.json()

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from hashlib import sha256
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from par_host import Approval, ApprovalPolicy, Context, ParError, ToolContext, ToolRequest, ToolResult
+from par_host import ActiveRun, Approval, ApprovalPolicy, Context, ParError, ToolContext, ToolRequest, ToolResult
 from par_plugins.a2a.client import Client, failure
 from par_plugins.a2a.wire import COMPLETED, INPUT_REQUIRED, WORKING, Message, Part, Task, Wire, text_of
 
@@ -34,7 +35,32 @@ class Sent(Wire):
     message: Any = None
 
 
+class Waits:
+    """No tool runs while a turn waits, so a child run stands for the remote task and is cancelled with the turn."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def advance(self, run: ActiveRun) -> None:
+        if run.args:
+            data, status = run.args
+            run.session.append(SENT, data, status=status)
+
+    async def abandon(self, run: ActiveRun, reason: ParError) -> None:
+        [first] = await run.session.snapshot_events(0, 1)
+        await _cancel(self._client, first.data["task"])
+        run.session.append(SENT, first.data, status="cancelled")
+
+
+async def _cancel(client: Client, task_id: str) -> None:
+    with suppress(ParError, ValidationError, TimeoutError):
+        async with asyncio.timeout(2):
+            await client.call("CancelTask", {"id": task_id}, repeatable=False)
+
+
 def tool_of(ctx: Context, name: str, client: Client) -> Callable[..., Awaitable[ToolResult]]:
+    ctx.runs.register(f"a2a-{name}", Waits(client))
+
     async def ask(
         tool: ToolContext[Any],
         input: Annotated[str, Field(description="The task, with all that it needs to know, or an answer.")],
@@ -53,9 +79,7 @@ def tool_of(ctx: Context, name: str, client: Client) -> Callable[..., Awaitable[
             raise fault from None
         except asyncio.CancelledError:
             if call.task_id and not ((run := ctx.runs.current()) and run.suspended):
-                with suppress(ParError, TimeoutError):
-                    async with asyncio.timeout(2):
-                        await client.call("CancelTask", {"id": call.task_id}, repeatable=False)
+                await _cancel(client, call.task_id)
             raise
 
     return ask
@@ -79,8 +103,11 @@ class RemoteCall:
         # All tenants share the remote's credentials, so a task is only for the conversation that began it.
         if task_id and session and task_id not in {each.get("task") for each in sent}:
             raise ParError(f"This conversation has no task {task_id[:100]!r}.", remedy="Leave `task_id` out.")
-        await self._client.connect()
         earlier = [each for each in sent if each["call_id"] == mine]
+        if self._mirrored:  # This call answers for the task again.
+            self.task_id = earlier[-1]["task"]
+            await self._mark_wait("completed")
+        await self._client.connect()
         if earlier and "task" in earlier[-1]:
             return await self._follow(await self._get(earlier[-1]["task"]))
         about = earlier[-1]["to"] if earlier else {}
@@ -121,6 +148,7 @@ class RemoteCall:
             await asyncio.sleep(pause := min(1.5 * pause, 2))
             task = await self._get(task.id)
         if mirrors:
+            await self._mark_wait("waiting")
             return ToolResult("The remote task waits for approval.", waiting_for=[own for _, own in mirrors])
         if self._mirrored:  # They may have been decided on the remote.
             await self._ctx.approvals.withdraw(self._tool.call_id, scope=self._tool.scope)
@@ -167,6 +195,13 @@ class RemoteCall:
     async def _get(self, id: str) -> Task:
         self.task_id = id
         return Task.model_validate(await self._client.call("GetTask", {"id": id, "historyLength": 0}, repeatable=True))
+
+    async def _mark_wait(self, status: str) -> None:
+        assert self._session
+        parent, call_id = self._session.header, self._tool.call_id
+        id = f"plugin:a2a:{sha256(ascii((parent.id, call_id)).encode()).hexdigest()[:24]}"
+        args = {"call_id": call_id, "remote": self._name, "task": self.task_id}, status
+        await self._ctx.runs.start(f"a2a-{self._name}", id, scope=parent.scope, args=args, parent=parent)
 
     async def _log(self, type: str, **data: Any) -> None:
         if self._session:
