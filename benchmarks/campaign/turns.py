@@ -1,4 +1,4 @@
-"""What the witness heard of one session, held against what its log says."""
+"""What the witness heard of one conversation, held against what its log says."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,25 +6,16 @@ from typing import Any
 
 from par_host import SessionEvent
 
-PHASES = (
-    "between turns",
-    "request sent, input not stored",
-    "waiting for the model",
-    "calls stored, none started",
-    "call started, no effect yet",
-    "effect made, result not stored",
-    "turn stored, not acknowledged",
-)
 
+class TurnLedger:
+    kind = "turn"
 
-class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.latest: str | None = None
-        self.recovering = False
         self.answers: set[str] = set()
         self.effects: list[Mapping[str, Any]] = []
         self._unpaired = False
-        self._seen: Sequence[SessionEvent] = ()
 
     def hear(self, mark: Mapping[str, Any]) -> None:
         match mark["what"]:
@@ -36,17 +27,12 @@ class Ledger:
                 self.effects.append(mark)
             case "unpaired":
                 self._unpaired = True
-            case "recovering" | "recovered":
-                self.recovering = mark["what"] == "recovering"
 
     def faults(self, log: Sequence[SessionEvent]) -> Iterator[tuple[str, str]]:
         """Each broken promise, as its kind and the thing concerned."""
         if self._unpaired:
             yield "invalid request", "the model was sent an unpaired call"
-        if list(log[: len(self._seen)]) != list(self._seen):
-            yield "log rewritten", f"its first {len(self._seen)} events have changed"
-        self._seen = log
-        yield from (("acknowledged turn lost", text) for text in self.answers - set(_completed(log)))
+        yield from (("acknowledged result lost", text) for text in self.answers - set(_completed(log)))
         inputs = Counter(data["content"] for data in _data(log, "user/message"))
         outputs = Counter(text.split()[0] for text in self.answers | set(_completed(log)))
         yield from (("request served twice", request) for request, times in (inputs | outputs).items() if times > 1)
@@ -64,16 +50,16 @@ class Ledger:
     def phase(self, log: Sequence[SessionEvent]) -> str:
         """Where a kill has left the latest request."""
         if self.latest is None or any(text.split()[0] == self.latest for text in self.answers):
-            return "between turns"
+            return "idle"
         inputs = [event.seq for event in log if event.type == "user/message" and event.data["content"] == self.latest]
         if not inputs:
-            return "request sent, input not stored"
+            return "sent, not stored"
         turn = log[inputs[0] :]
         if any(_completed(turn)):
-            return "turn stored, not acknowledged"
+            return "ended, not acknowledged"
         responses = _data(turn, "assistant/message")
         if responses and "tool_calls" not in responses[-1]:
-            return "answer stored, turn not ended"  # not in PHASES, since the two share a commit
+            return "answer stored, turn not ended"  # This is never seen, since the two share a commit.
         pending = {call["id"] for response in responses for call in response["tool_calls"]}
         pending -= {data["call_id"] for data in _data(turn, "tool/result")}
         if pending & {effect["call_id"] for effect in self.effects}:
