@@ -298,6 +298,8 @@ class TurnArguments(RunArguments, total=False):
 class RegenerateArguments(RunArguments, total=False):
     agent: str | None
     """In place of the turn's. An imported message has none, and needs it unless the host has only one."""
+    message_id: str | None
+    """The user message to answer anew, if not the last. All after it leave the conversation."""
     request_id: str | None
 
 
