@@ -29,13 +29,20 @@ class Entry:
 CONTENDERS = {
     "par": Entry("par", "par", ("par-host",)),
     "openai_agents": Entry("openai-agents", "openai_agents", ("openai-agents", "openai")),
-    "langgraph": Entry("LangGraph", "langgraph", ("langgraph", "langchain", "langgraph-checkpoint-sqlite")),
+    "langgraph": Entry(
+        "LangGraph",
+        "langgraph",
+        ("langgraph", "langchain", "langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres"),
+    ),
     "pydantic_ai": Entry("Pydantic AI", "pydantic_ai_harness", ("pydantic-ai-slim", "pydantic-ai-harness")),
     "agno": Entry("Agno", "agno", ("agno",)),
+    "dbos": Entry("DBOS", "dbos", ("dbos",)),
+    "pydantic_ai_dbos": Entry("Pydantic AI on DBOS", "dbos", ("pydantic-ai-slim", "dbos")),
     "floor": Entry("bare httpx", "floor", ("httpx",)),
 }
-PEERS = ["openai_agents", "langgraph", "pydantic_ai", "agno"]
-FIELD = ["par", *PEERS]
+FIELD = ["par", "openai_agents", "langgraph", "pydantic_ai", "agno"]
+DURABLE_FIELD = ["par", "dbos", "langgraph", "pydantic_ai_dbos"]
+PEERS = [name for name in CONTENDERS if name not in ("par", "floor")]
 
 
 def interpreters(names: Sequence[str], overrides: Sequence[str]) -> dict[str, str]:
@@ -50,17 +57,22 @@ def interpreters(names: Sequence[str], overrides: Sequence[str]) -> dict[str, st
 def set_up(name: str) -> Path:
     venv = VENVS / CONTENDERS[name].venv
     python = venv / "bin/python"
+    pins, installed = HERE / "pins" / f"{venv.name}.txt", venv / "pins.txt"
+    if python.exists() and installed.exists() and installed.read_text() == pins.read_text():
+        return python
     print(f"Setting up {name} in {venv}.", file=sys.stderr)
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     if name != "par":
-        install(python, "-r", HERE / "pins" / f"{venv.name}.txt")
+        installed.unlink(missing_ok=True)
+        install(python, "-r", pins)
+        shutil.copy(pins, installed)
         return python
     # Built from a copy, since setuptools would put in the wheel whatever an earlier build left in the checkout.
     with tempfile.TemporaryDirectory() as copy:
         for source in SOURCES:
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, Path(copy, source))
-        install(python, "-c", ROOT / "constraints.txt", copy)
+        install(python, "-c", ROOT / "constraints.txt", f"{copy}[postgres]")
     return python
 
 

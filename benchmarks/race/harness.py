@@ -1,4 +1,4 @@
-"""Process plumbing shared by race.py and stress.py."""
+"""Process plumbing shared by the races and stress.py."""
 
 import http.client
 import json
@@ -7,11 +7,14 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from worker import ANSWER_MARK
 
 Json = dict[str, Any]
 HERE = Path(__file__).resolve().parent
@@ -35,7 +38,8 @@ WORKER_ENV = {
 @contextmanager
 def process(command: Sequence[str], cwd: str | Path | None = None, **env: str) -> Iterator["subprocess.Popen[str]"]:
     """A child that never outlives the block."""
-    with subprocess.Popen(command, cwd=cwd, env=WORKER_ENV | env, stdout=subprocess.PIPE, text=True) as child:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, cwd=cwd, env=WORKER_ENV | env, stdin=pipe, stdout=pipe, text=True) as child:
         try:
             yield child
         finally:
@@ -48,6 +52,43 @@ def result_of(child: "subprocess.Popen[str]", timeout_s: float) -> Any:
     if child.returncode:
         raise RuntimeError(f"worker exited with {child.returncode}")
     return json.loads(output.splitlines()[-1])
+
+
+@dataclass
+class Worker:
+    """A child that takes orders and gives answers, each a line of JSON."""
+
+    child: "subprocess.Popen[str]"
+    timeout_s: float  # for one answer
+
+    def tell(self, order: Json) -> None:
+        assert self.child.stdin
+        os.write(self.child.stdin.fileno(), f"{json.dumps(order)}\n".encode())
+
+    def answer(self) -> Any:
+        assert self.child.stdout
+        watchdog = threading.Timer(self.timeout_s, self.child.kill)
+        watchdog.start()
+        try:
+            for line in self.child.stdout:
+                if line.startswith(ANSWER_MARK):
+                    return json.loads(line.removeprefix(ANSWER_MARK))
+            code = self.child.wait()
+            late = watchdog.finished.wait(0.1)
+        finally:
+            watchdog.cancel()
+        raise RuntimeError(f"no answer within {self.timeout_s:g} s" if late else f"worker exited with {code}")
+
+    def last_answer(self) -> Any:
+        answer = self.answer()
+        self.dismiss()
+        return answer
+
+    def dismiss(self) -> None:
+        """End its input, and wait for it to exit."""
+        self.child.communicate(timeout=self.timeout_s)
+        if self.child.returncode:
+            raise RuntimeError(f"worker exited with {self.child.returncode}")
 
 
 @dataclass

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from contenders import CONTENDERS, FIELD, interpreters
+from contenders import FIELD, interpreters
 from harness import HERE, Json, Server, model_server, process, result_of
 
 TIMEOUT_S = 60
@@ -134,7 +134,7 @@ def is_sound(report: Json) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-c", "--contenders", nargs="+", choices=list(CONTENDERS), default=FIELD)
+    parser.add_argument("-c", "--contenders", nargs="+", choices=[*FIELD, "floor"], default=FIELD)
     parser.add_argument("-s", "--scenarios", nargs="+", choices=list(SCENARIOS), default=list(SCENARIOS))
     parser.add_argument("--python", action="append", default=[], metavar="NAME=PATH")
     args = parser.parse_args()

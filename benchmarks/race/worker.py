@@ -9,12 +9,14 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NoReturn
 
 from adapters import Contender
 
 Metrics = dict[str, float]
 QUESTION = "What is 1 + 2?"
 ANSWER = "The sum is 3."
+ANSWER_MARK = "race: "  # A contender may print lines of its own.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Load:
     latency_ms: int = 0
     pace_ms: int = 0  # between two deltas
     tls: bool = False
+    prefix: str = "s"  # of the sessions' ids
 
 
 class Clock:
@@ -39,6 +42,25 @@ class Clock:
 
     def wall_ms(self) -> float:
         return (time.perf_counter() - self.wall) * 1000
+
+
+def answer(value: object) -> None:
+    print(f"{ANSWER_MARK}{json.dumps(value)}", flush=True)
+
+
+async def order() -> Any:
+    """The next line of input, or None at its end. The event loop runs meanwhile."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sys.stdin, readable.set)
+    await readable.wait()
+    loop.remove_reader(sys.stdin)
+    return json.loads(sys.stdin.readline() or "null")
+
+
+def leave() -> NoReturn:
+    """Exit without the interpreter's teardown, which is slow with large libraries."""
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def peak_rss_mb() -> float:
@@ -56,32 +78,35 @@ async def converse(contender: Contender, session_id: str, turns: int, chunks: in
 async def turn(contender: Contender, load: Load) -> Metrics:
     clock = Clock()
     for index in range(load.sessions):
-        await converse(contender, f"s{index}", 1)
+        await converse(contender, f"{load.prefix}{index}", 1)
     return {"cpu_ms": clock.cpu_ms() / load.sessions, "wall_ms": clock.wall_ms() / load.sessions}
 
 
+def early_turns(load: Load) -> int:
+    """The turns of a long session that are taken ahead. Two more precede the clock, to warm what cooled meanwhile."""
+    return load.turns - load.turns // 10 - 2
+
+
 async def long(contender: Contender, load: Load) -> Metrics:
-    """CPU per turn over the first and the last tenth of one session."""
+    """CPU per turn over the last tenth of one session."""
     window = load.turns // 10
-    spans = []
-    for turns in (window, load.turns - 2 * window, window):
-        clock = Clock()
-        await converse(contender, "s0", turns)
-        spans.append(clock.cpu_ms() / turns)
-    return {"first_cpu_ms": spans[0], "last_cpu_ms": spans[2]}
+    await converse(contender, "s0", load.turns - early_turns(load) - window)
+    clock = Clock()
+    await converse(contender, "s0", window)
+    return {"last_cpu_ms": clock.cpu_ms() / window}
 
 
 async def stream(contender: Contender, load: Load) -> Metrics:
     """The whole turn's CPU, tool call included, over its text deltas."""
     clock = Clock()
     for index in range(load.sessions):
-        await converse(contender, f"s{index}", 1, load.chunks)
+        await converse(contender, f"{load.prefix}{index}", 1, load.chunks)
     return {"cpu_us_per_delta": clock.cpu_ms() * 1000 / (load.sessions * load.chunks)}
 
 
 async def fanout(contender: Contender, load: Load) -> Metrics:
     clock = Clock()
-    await asyncio.gather(*(converse(contender, f"s{index}", load.turns) for index in range(load.sessions)))
+    await asyncio.gather(*(converse(contender, f"{load.prefix}{index}", load.turns) for index in range(load.sessions)))
     turns = load.sessions * load.turns
     return {
         "turns_per_s": turns / clock.wall_ms() * 1000,
@@ -108,13 +133,19 @@ async def main(name: str, workload: str, load_json: str, base_url: str, db_path:
     load = Load(**json.loads(load_json))
     contender: Contender = await importlib.import_module(f"adapters.{name}").setup(base_url, db_path)
     try:
+        if workload == "long":
+            await converse(contender, "s0", early_turns(load))
+        if workload != "cold":
+            answer("ready")
+            await order()
         for index in range(load.warmup):
             await converse(contender, f"warmup{index}", 1, load.chunks)
         metrics = await WORKLOADS[workload](contender, load)
     finally:
         await contender.close()
-    print(json.dumps(metrics))
+    answer(metrics)
 
 
 if __name__ == "__main__":
     asyncio.run(main(*sys.argv[1:]))
+    leave()

@@ -1,7 +1,8 @@
 """What all adapters share.
 
 An adapter is a module here with `async setup(base_url, db_path) -> Contender`.
-It runs in the environment that `CONTENDERS` in contenders.py gives it.
+It runs in the environment that `CONTENDERS` in contenders.py gives it. The durable race passes a PostgreSQL URL in
+place of the path, and does not stream.
 """
 
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,7 @@ MODEL = "gpt-4o-mini"
 API_KEY = "unused"
 INSTRUCTIONS = "You add numbers."
 
-# The stress worker puts a side effect here; the race leaves it empty.
+# The stress worker puts a side effect here, and the durable race a counter.
 TOOL_HOOKS: list[Callable[[], Awaitable[None]]] = []
 
 
@@ -23,6 +24,10 @@ class Contender(Protocol):
         """The same, streamed; return the number of non-empty text deltas."""
 
     async def close(self) -> None: ...
+
+
+def is_postgres(database: str) -> bool:
+    return database.startswith("postgresql://")
 
 
 async def add(a: int, b: int) -> int:

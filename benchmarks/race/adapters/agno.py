@@ -20,6 +20,7 @@ class Agno:
             db=self.db,
             add_history_to_context=True,
             num_history_runs=100_000,
+            cache_session=True,
             telemetry=False,
         )
 

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 from par_host import Host
 
-from . import API_KEY, INSTRUCTIONS, MODEL, Contender, add
+from . import API_KEY, INSTRUCTIONS, MODEL, Contender, add, is_postgres
 
 
 class Par:
@@ -29,9 +29,11 @@ class Par:
         await self.stack.aclose()
 
 
-async def setup(base_url: str, db_path: str) -> Contender:
+async def setup(base_url: str, database: str) -> Contender:
     kind = os.environ.get("RACE_STORAGE", "sqlite")
-    storage = {"use": kind, "path": db_path} if kind == "sqlite" else {"use": kind}
+    storage = {"use": kind, "path": database} if kind == "sqlite" else {"use": kind}
+    if is_postgres(database):
+        storage = {"use": "postgres", "dsn": database}
     composition = {
         "services": {"session_storage": storage},
         "providers": {"mock": {"use": "openai", "base_url": base_url, "api_key": API_KEY}},

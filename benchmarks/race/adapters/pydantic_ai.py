@@ -1,4 +1,4 @@
-"""Pydantic AI with its makers' SqliteConversationStore (pydantic-ai-harness): load, run, save."""
+"""Pydantic AI with its makers' SqliteSessionStore (pydantic-ai-harness): load, run, save."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from openai import AsyncOpenAI
 from pydantic_ai import Agent, ModelMessage
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
-from pydantic_ai_harness.step_persistence.conversations import ConversationSummary, SqliteConversationStore
+from pydantic_ai_harness.step_persistence.conversations import ConversationSummary, SqliteSessionStore
 
 from . import API_KEY, INSTRUCTIONS, MODEL, Contender, add
 
@@ -16,7 +16,7 @@ class PydanticAI:
         self.client = AsyncOpenAI(base_url=base_url, api_key=API_KEY, max_retries=0)
         model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=self.client))
         self.agent = Agent(model, name="adder", instructions=INSTRUCTIONS, tools=[add])
-        self.store = SqliteConversationStore(database=Path(db_path))
+        self.store = SqliteSessionStore(database=Path(db_path))
         self.loaded: dict[str, ConversationSummary] = {}
 
     async def load(self, session_id: str) -> list[ModelMessage]:
