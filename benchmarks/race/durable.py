@@ -37,7 +37,7 @@ def workloads(steps: int, backlogs: tuple[int, int], idle_s: int, sessions: int)
     return works | {"postgres-turn": Work("turn", "postgres", sessions)}
 
 
-FULL = workloads(steps=200, backlogs=(100, 500), idle_s=4, sessions=80)
+FULL = workloads(steps=200, backlogs=(100, 500), idle_s=4, sessions=60)
 QUICK = workloads(steps=10, backlogs=(5, 20), idle_s=1, sessions=20)
 
 
