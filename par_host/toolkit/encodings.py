@@ -45,6 +45,10 @@ def detect_encoding(data: bytes, *, strict: bool = False) -> str | None:
         compat_names=False,
     )
     name = best["encoding"]
+    if name and data.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
+    if name and not name.startswith("utf") and _is_damaged_utf8(data, name):
+        return "utf-8"
     for other in others if strict else ():
         rival = other["confidence"] > _TOSS_UP * best["confidence"] and other["encoding"]
         if name and rival and rival != "utf-8" and data.decode(name, "replace") != data.decode(rival, "replace"):
@@ -66,3 +70,11 @@ def declared_encoding(markup: bytes, content_type: str = "") -> str | None:
             if (name := _SUPERSETS.get(name, name)).startswith(_WEB_CODECS):
                 return name
     return None
+
+
+def _is_damaged_utf8(data: bytes, guess: str) -> bool:
+    """The detector rules UTF-8 out for one invalid byte, and its next guess would garble the rest of the text."""
+    kept = data.decode(errors="ignore")
+    sound, damaged = len(kept) - len(kept.encode("ascii", "ignore")), len(data.decode(errors="replace")) - len(kept)
+    # Short East Asian and Thai texts often form valid UTF-8 by chance.
+    return 0 < damaged * (1 if guess.startswith(("cp125", "iso8859")) else 4) <= sound

@@ -273,6 +273,17 @@ async def test_a_file_whose_encoding_is_in_doubt_takes_only_ascii(call, data):
     assert path.read_bytes() == data.replace(b" x", b" y")
 
 
+@pytest.mark.parametrize("bom", [b"", codecs.BOM_UTF8])
+async def test_a_damaged_byte_spoils_no_other_text_and_outlasts_an_edit(call, bom):
+    path = put("a", data := bom + "Größe x\r\n".encode() + b"a\xffb\r\n")
+    assert "1\tGröße x\n2\ta\ufffdb\n" in await call("read", path="a")
+    assert "a:1:Größe x" in await call("grep", pattern="öß")
+    await call("edit", path="a", edits=edits(("Größe x", "Größe y")))
+    assert path.read_bytes() == data.replace(b" x", b" y")
+    await call("edit", path="a", edits=edits(("a\ufffdb", "ab")))
+    assert path.read_bytes() == bom + "Größe y\r\nab\r\n".encode()
+
+
 async def test_an_edit_never_changes_other_bytes(call):
     path = put("a", data := "列車は五時に中央駅から出発します。 x".encode("cp932") + b"\xfb\xfc")
     assert await call("edit", path="a", edits=edits((" x", " y"))) == "unknown_encoding"

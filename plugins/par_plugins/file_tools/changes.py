@@ -35,7 +35,7 @@ def restyled(text: str, line_end: str | None) -> str:
 
 def edited(file: Text, edits: Sequence[tuple[str, str]]) -> str:
     """Each old text is sought in the file as it is now, whatever its line ends. The rest stays as it is."""
-    plain, spans = with_lf(file.content), []
+    plain, spans = file.shown(), []
     for number, (old, new) in enumerate(edits, 1):
         start = plain.find(old := with_lf(old))
         if start < 0:

@@ -20,6 +20,7 @@ _BOMS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_DAMAGED = re.compile("[\udc80-\udcff]")  # These stand for bytes that are not UTF-8, so that a change keeps them.
 _READING = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 
 
@@ -32,12 +33,16 @@ class Text(NamedTuple):
     encoding: str = "utf-8"
     bom: bytes = b""
     doubtful: bool = False
-    """Whether another encoding is about as likely."""
+    """Whether another encoding is about as likely, or some bytes are damaged."""
     exact: bool = True
     """Whether the content encodes to the bytes that it came from. Some code pages have two codes for a character."""
 
+    def shown(self) -> str:
+        """With LF for each line end, and U+FFFD for each damaged byte."""
+        return with_lf(_DAMAGED.sub("\ufffd", self.content) if self.doubtful else self.content)
+
     def lines(self) -> list[str]:
-        return with_lf(self.content).removesuffix("\n").split("\n") if self.content else []
+        return self.shown().removesuffix("\n").split("\n") if self.content else []
 
     def line_end(self) -> str | None:
         """The most frequent one."""
@@ -52,7 +57,7 @@ class Text(NamedTuple):
             cause = f"It is not valid UTF-8, and writing this as {self.encoding}, which is a guess, could damage it."
             raise Refusal("unknown_encoding", cause, "Nothing was written. Ask the user to save it as UTF-8.")
         try:
-            return self.bom + content.encode(self.encoding)
+            return self.bom + content.encode(self.encoding, "surrogateescape" if self.doubtful else "strict")
         except UnicodeEncodeError as error:
             cause = f"The file's encoding, {self.encoding}, has no character {content[error.start]!a}."
             raise Refusal("unencodable", cause, "Nothing was written. Use another character.") from None
@@ -119,15 +124,10 @@ def _decode(data: bytes) -> Text:
         bom = data[: len("".encode(encoding))]
         encoding = _BOMS.get(bom, encoding)
         with suppress(UnicodeError):
-            if "\0" not in (content := data[len(bom) :].decode(encoding)):
+            errors = "surrogateescape" if encoding == "utf-8" else "strict"
+            if "\0" not in (content := data[len(bom) :].decode(encoding, errors)):
                 if encoding.startswith("utf"):
-                    return Text(content, encoding, bom)
+                    return Text(content, encoding, bom, doubtful=bool(_DAMAGED.search(content)))
                 exact = content.encode(encoding, "replace") == data
-                return Text(content, encoding, bom, doubtful or _is_mostly_utf8(data), exact)
+                return Text(content, encoding, bom, doubtful, exact)
     raise Refusal("binary_file", "It is binary, or its encoding is damaged.", "Only text files can be used.")
-
-
-def _is_mostly_utf8(data: bytes) -> bool:
-    """One damaged byte makes UTF-8 read as a code page."""
-    text = data.decode(errors="replace")
-    return len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd")

@@ -16,7 +16,6 @@ PICTURES = "Pictures were not read"
 HEADER_EVERY = 880  # With its overlap, such a piece of a table fits a passage of the default size.
 _SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"{\\rtf")  # These formats can begin with a long run of plain text.
 _PLACES_NAMED = 20
-_SOUND_PER_DAMAGED = 10  # Another encoding's bytes rarely form valid UTF-8, and not this often.
 
 
 class Warnings:
@@ -81,7 +80,7 @@ def from_text(
 def _lines(path: Path, given: str | None, warnings: Warnings) -> Iterator[str]:
     with opened(path, "text") as file:
         other_format = file.read(8).startswith(_SIGNATURES)
-        if other_format or not (encoding := given or _encoding_of(path.read_bytes())):
+        if other_format or not (encoding := given or detect_encoding(path.read_bytes(), strict=True)):
             remedy = "Give it the extension of its real format, or save it as UTF-8 text."
             raise ParError("It is not plain text.", code="binary_file", remedy=remedy)
         guessed = not given and not encoding.startswith("utf")
@@ -95,19 +94,6 @@ def _lines(path: Path, given: str | None, warnings: Warnings) -> Iterator[str]:
                 if "\ufffd" in line:
                     warnings.add(f"Some characters are damaged, or the `encoding` is not {encoding}", f"line {number}")
                 yield line.replace("\0", "").removeprefix("\ufeff")
-
-
-def _encoding_of(data: bytes) -> str | None:
-    """A detector rules UTF-8 out for one invalid byte, and its next guess would garble the rest of the text."""
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        text = data.decode(errors="replace")
-        damaged = text.count("\ufffd")
-        sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
-        if sound >= _SOUND_PER_DAMAGED * damaged:
-            return "utf-8"
-    return detect_encoding(data, strict=True)
 
 
 def marked(text: str, *tags: str) -> str:
