@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from par_host import ALL_SCOPES, CompositionError, Host
+from par_host import ALL_SCOPES, CompositionError, Host, plugin
 from support.agents import failing
 from support.cli import par, par_child, par_process, wait_for
 from support.distributions import Distributions
@@ -327,3 +328,41 @@ async def test_each_passage_of_a_long_table_has_its_header(head, repeats):
     headed = sum(head[4:].replace(head[:4], " | ") + "\n" in passage for passage in passages)
     assert len(passages) > 3 and headed == (len(passages) if repeats else 1)
     assert set(rows) <= set("\n".join(passages).splitlines())
+
+
+async def test_a_second_host_takes_no_chunks_from_a_file_being_ingested(acme):
+    write({"a.rows": rows("first", 300) + "hang\n", "hang": ""})
+    async with hosted() as one, hosted(max_file_bytes=1) as other:
+        first = asyncio.create_task(ingest(one, "a.rows"))
+        await asyncio.to_thread(wait_for, "hanging")
+        second = asyncio.create_task(ingest(other, "a.rows"))
+        await asyncio.wait([second], timeout=1)  # It has its chance to go first.
+        os.remove("hang")
+        assert await asyncio.gather(first, second) == [{"a.rows": "added"}, {"a.rows": "failed"}]
+        assert len(await stored(one)) == 301
+
+
+@pytest.mark.parametrize("chunker", ["recursive", "fixed", "token"])
+async def test_no_piece_of_a_masked_value_reaches_an_embedding_model(chunker):
+    sent = []
+
+    class Hosted:
+        async def embed(self, model_name, texts):
+            sent.extend(texts)
+            return [[1.0] for _ in texts]
+
+    @plugin(requires=["providers"])
+    def embedder(ctx):
+        ctx.providers.register("hosted", Hosted())
+
+    values = ["4111 1111 1111 1111", "(415) 555-2671", "phone: 030 1234567", "zq@zq.zq", "ZQ ZQ ZQ"]
+    write({"a.txt": " ".join(f"{'word ' * gap}{value} and" for gap in range(9) for value in values)})
+    documents = {"chunker": chunker, "chunk_size": 7 if chunker == "token" else 41}
+    async with hosted(**documents) as host:
+        await ingest(host, "a.txt")
+    plugins = {"pii_mask": {"patterns": ["ZQ ZQ ZQ"]}, "documents": documents, "embedder": {"use": embedder}}
+    async with Host.from_dict({"plugins": plugins, "services": {"memory": {"embedding_model": "hosted/a"}}}) as host:
+        assert await ingest(host, "a.txt") == {"a.txt": "replaced"}
+        assert "4111 1111 1111 1111" in " ".join(await stored(host))
+    assert "[REDACTED]" in " ".join(sent)
+    assert not set("".join(sent)) & set("0123456789zqZQ@")

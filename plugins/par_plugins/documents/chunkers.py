@@ -1,12 +1,13 @@
 """Where to cut a text into passages."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from par_host import ParError
 
 Span = tuple[int, int]
+Whole = Callable[[str, int], Span]
 
 _WORD = re.compile(r"\S+")
 _VISIBLE = re.compile(r"\S")
@@ -31,6 +32,19 @@ def chunk(text: str, kind: str, size: int, overlap: int) -> Iterator[Span]:
         message = f"Chunks of size {size} cannot overlap by {overlap}."
         raise ParError(message, code="invalid_chunking", remedy="Use an overlap from 0 to one less than the size.")
     return _KINDS[kind](text, size, overlap)
+
+
+async def keep_whole() -> Whole | None:
+    """A hook. Return a function from a text and a cut's offset to the span that it would break, or an empty one."""
+
+
+def widened(text: str, spans: Iterable[Span], wholes: Sequence[Whole]) -> Iterator[Span]:
+    last = None
+    for start, end in spans:
+        for whole in wholes:
+            start, end = whole(text, start)[0], whole(text, end)[1]
+        if (start, end) != last:
+            yield (last := (start, end))
 
 
 def _fixed(text: str, size: int, overlap: int) -> Iterator[Span]:

@@ -8,15 +8,15 @@ import stat
 import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from par_host import Ingested, Memory, ParError
+from par_host import PLUGIN_PREFIX, Context, Ingested, Memory, ParError
 from par_plugins.documents import folders
-from par_plugins.documents.chunkers import chunk
+from par_plugins.documents.chunkers import Whole, chunk, widened
 from par_plugins.documents.config import Config
 from par_plugins.documents.formats import Formats
 from par_plugins.documents.store import ChunkStore, Record
@@ -24,6 +24,7 @@ from par_plugins.documents.store import ChunkStore, Record
 T = TypeVar("T")
 BATCH = 256
 _MAX_WARNINGS = 100
+_PATIENCE = 24 * 3600  # Another process may take long over a large file.
 _MTIME_RESOLUTION = 2.0  # FAT keeps times to two seconds, so a quick second save may not change them.
 _NOT_STORABLE = re.compile("[\0\ud800-\udfff]")
 _REFUSALS = ("invalid_input", "memory_too_large")  # These fail one file. Any other error of the store ends the call.
@@ -34,15 +35,17 @@ class _Unreadable(Exception):
 
 
 class Ingestion:
-    def __init__(self, root: Path, config: Config, formats: Formats, store: ChunkStore, lock: asyncio.Lock) -> None:
-        self._roots = Path(os.path.abspath(root)), root.resolve()
+    def __init__(self, ctx: Context, config: Config, formats: Formats, store: ChunkStore, lock: asyncio.Lock) -> None:
+        self._ctx, self._roots = ctx, (Path(os.path.abspath(ctx.root)), ctx.root.resolve())
         self._config, self._formats, self._store, self._lock = config, formats, store, lock
         self._options = config.model_dump(include={"encoding", "table_header"}, exclude_none=True)
+        self._wholes: list[Whole] = []
         # One thread, so that a loader stays on it, and is closed only after a step that was cancelled has ended.
         self._thread = ThreadPoolExecutor(1, "par-ingest")
 
     async def run(self, paths: list[Path]) -> AsyncGenerator[Ingested]:
         try:
+            self._wholes = [whole for whole in await self._ctx.hooks.call("keep_whole") if whole]
             for top in dict.fromkeys(paths):
                 if await self._blocking(os.path.isdir, top):
                     async with aclosing(self._folder(top)) as results:
@@ -86,14 +89,14 @@ class Ingestion:
         if await self._blocking(folders.unmounted, path, record.device):
             reason = "Its drive seems not to be mounted, so it is kept. To drop it, put any file in its folder."
             return Ingested(record.source, "failed", reason=reason)
-        async with self._lock:
+        async with self._lease(record), self._lock:
             if current := await self._store.get(record.name):
                 await self._store.drop(current)
         return Ingested(record.source, "dropped", record.chunks)
 
     async def _file(self, path: Path) -> Ingested:
         empty = self._new_record(path)
-        async with self._lock:
+        async with self._lease(empty), self._lock:
             old = await self._store.remove_leftovers(await self._store.get(empty.name) or empty)
             try:
                 new = await self._blocking_read(self._current_record, path, old)
@@ -106,6 +109,11 @@ class Ingestion:
                 await self._store.remove_leftovers(await self._store.get(empty.name) or empty)
                 return Ingested(old.source, "failed", reason=str(error))
         return Ingested(old.source, "replaced" if old.version else "added", new.chunks, warnings=tuple(new.warnings))
+
+    def _lease(self, record: Record) -> AbstractAsyncContextManager[object]:
+        """Another process would take the chunks being written for leftovers. The session is never stored."""
+        id = f"{PLUGIN_PREFIX}lock:{self._store.id(record.name)}"
+        return self._ctx.sessions.exclusive(id, scope=self._store.scope, create=True, kind="lock", wait=_PATIENCE)
 
     async def _write_chunks(self, path: Path, old: Record, new: Record) -> Record:
         warnings: list[str] = []
@@ -132,6 +140,7 @@ class Ingestion:
         if not stat.S_ISREG(found.st_mode):
             raise ParError("It is not a regular file.", remedy="Save its content as one.")
         settings = " ".join(map(str, (self._formats.edition(path), *self._config.chunking, *self._options.items())))
+        settings += " whole" * len(self._wholes)
         if found.st_size > most:
             cause = f"It has {found.st_size:,} bytes, and the limit is {most:,}."
             raise ParError(cause, code="file_too_large", remedy="Split it, or raise `max_file_bytes`.")
@@ -150,7 +159,7 @@ class Ingestion:
             warnings += [_NOT_STORABLE.sub("\ufffd", each[:1000]) for each in part.warnings]
             del warnings[_MAX_WARNINGS:]
             part = replace(part, text=_NOT_STORABLE.sub("\ufffd", part.text))
-            for start, end in chunk(part.text, *self._config.chunking):
+            for start, end in widened(part.text, chunk(part.text, *self._config.chunking), self._wholes):
                 yield self._store.chunk(record, next(numbers), part, start, end)
 
     def _new_record(self, path: Path) -> Record:

@@ -32,7 +32,7 @@ class Documents:
         tops = [_absolute(path) for path in paths]
         store = ChunkStore(self._ctx.memory, DEFAULT_SCOPE if scope is ALL_SCOPES else scope, self._named(collection))
         formats = await asyncio.to_thread(Formats, self._config.loaders)
-        ingestion = Ingestion(self._ctx.root, self._config, formats, store, self._one_file_at_a_time)
+        ingestion = Ingestion(self._ctx, self._config, formats, store, self._one_file_at_a_time)
         async with aclosing(ingestion.run(tops)) as results:
             async for result in results:
                 yield result

@@ -47,21 +47,21 @@ class Record:
 
 class ChunkStore:
     def __init__(self, memory: MemoryService, scope: str, collection: str) -> None:
-        self._memory, self._scope = memory, scope
+        self._memory, self.scope = memory, scope
         self._chunks, self._records = chunks_of(collection), f"document-files:{collection}"
 
     async def get(self, name: str) -> Record | None:
-        found = await self._memory.get(self._id(name), scope=self._scope)
+        found = await self._memory.get(self.id(name), scope=self.scope)
         return Record(**found.metadata) if found else None
 
     async def records(self, offset: int, limit: int) -> list[Record]:
-        page = await self._memory.list(scope=self._scope, collection=self._records, limit=limit, offset=offset)
+        page = await self._memory.list(scope=self.scope, collection=self._records, limit=limit, offset=offset)
         return [Record(**found.metadata) for found in page]
 
     async def put(self, record: Record, chunks: Iterable[Memory] = ()) -> None:
         """Store the record and the chunks atomically."""
         facts = {**asdict(record), "leftovers": list(record.leftovers), "warnings": list(record.warnings)}
-        kept = Memory(self._id(record.name), "", "", self._scope, self._records, facts, source=record.source)
+        kept = Memory(self.id(record.name), "", "", self.scope, self._records, facts, source=record.source)
         await self._memory.upsert_many([*chunks, kept])
 
     async def remove_leftovers(self, record: Record) -> Record:
@@ -75,13 +75,13 @@ class ChunkStore:
         # Clearing the version first keeps a file that returns after a crash here from passing as unchanged.
         await self.put(record)
         await self._delete_leftovers(record)
-        await self._memory.delete(self._id(record.name), scope=self._scope)
+        await self._memory.delete(self.id(record.name), scope=self.scope)
 
     def chunk(self, record: Record, number: int, part: DocumentPart, start: int, end: int) -> Memory:
         place = {"file": record.name, "page": part.page, "row": part.row, "start": start, "end": end}
         metadata = {**part.metadata, _VERSION: record.version, _PLACE: place}
-        id = self._id(f"{record.version} {number}")
-        return Memory(id, part.text[start:end], "", self._scope, self._chunks, metadata, source=record.source)
+        id = self.id(f"{record.version} {number}")
+        return Memory(id, part.text[start:end], "", self.scope, self._chunks, metadata, source=record.source)
 
     async def passage(self, chunk: Memory) -> Passage | None:
         """None for a chunk that is not of its file's present version."""
@@ -95,10 +95,10 @@ class ChunkStore:
     async def _delete_leftovers(self, record: Record) -> None:
         for version in record.leftovers:
             await self._memory.delete_many(
-                scope=self._scope, collection=self._chunks, source=record.source, metadata={_VERSION: version}
+                scope=self.scope, collection=self._chunks, source=record.source, metadata={_VERSION: version}
             )
 
-    def _id(self, key: str) -> str:
+    def id(self, key: str) -> str:
         return "doc_" + hashlib.sha256(f"{self._chunks}\n{key}".encode()).hexdigest()[:32]
 
 

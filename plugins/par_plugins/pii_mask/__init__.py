@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Literal
@@ -65,7 +66,7 @@ class Config(BaseModel):
         return patterns
 
 
-@plugin(per_run=True)
+@plugin(per_run=True, optional=["documents"])
 def pii_mask(ctx: Context, config: Config) -> None:
     history, turns = _History(), Turns()
     known: dict[tuple[Masker, str], str] = {}
@@ -149,6 +150,14 @@ def pii_mask(ctx: Context, config: Config) -> None:
             return await call_next(call)
 
     mask_rewritten_arguments()
+
+    async def keep_whole() -> Callable[[str, int], tuple[int, int]]:
+        """No pattern would know the halves of a value that lies in two passages."""
+        return Masker(config.kinds, config.patterns, config.replacement).whole
+
+    with suppress(ParError):  # The hook exists only where `documents` is mounted.
+        ctx.hooks.has("keep_whole")
+        ctx.hooks.add(keep_whole)
 
 
 async def _parts(

@@ -45,6 +45,7 @@ _TIME = re.compile(r"1[4-9]\d{8}|20[0-3]\d(?:0\d|1[0-2])[0-3]\d[0-2]\d")
 
 CONTEXT = 40
 """How many characters before a number may say what it is."""
+_REACH = 300  # A value that a cut would break is sought this far on either side.
 _CURRENCY_SIGNS = r"$\xa2-\xa5\u20a0-\u20bf"
 _MONEY = rf"[{_CURRENCY_SIGNS}]|(?<![a-z])(?:usd|eur|gbp|jpy|cny|inr|chf|cad|aud|krw|idr|vnd|brl|rub)(?![a-z])"
 _UNIT = re.compile(rf"(?:,\d\d)? ?(?:(?:{_MONEY})(?! ?\d)|[%\u5143\u5186]|(?-i:dollars|euros|cents|bytes|ms)\b)", re.I)
@@ -93,6 +94,20 @@ class Masker:
                 pieces += text[done:start], self._replacement
             done = max(done, end)
         return "".join(pieces) + text[done:] if pieces else text
+
+    def whole(self, text: str, cut: int) -> tuple[int, int]:
+        """The value that a cut here would break, with the label that gives it away. Without one the span is empty."""
+        if not 0 < cut < len(text):
+            return cut, cut
+        offset = max(cut - _REACH, 0)
+        near, first, last = text[offset : cut + _REACH], cut - offset, cut - offset
+        for start, end in sorted(self._spans(near, "")):
+            if end > first and start - CONTEXT < last:
+                leads = range(start, max(start - CONTEXT, 0) - 1, -1)
+                lead = next((at for at in leads if (start - at, end - at) in self._spans(near[at:end], "")), start)
+                if lead < last:
+                    first, last = min(first, lead), max(last, end)
+        return offset + first, offset + last
 
     def _spans(self, text: str, before: str) -> Iterator[tuple[int, int]]:
         if self._numbers and self._many_digits(text):
