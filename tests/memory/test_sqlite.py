@@ -155,6 +155,20 @@ async def test_common_words_still_rank_and_fill_and_filters_reach_old_matches(mo
         assert await found(host, "When is Ana's birthday?", metadata={"old": True}) == ["old"]
 
 
+@pytest.mark.parametrize("other", ["ben", "buckeroo"])  # The second has the checksum of "plumless", and so its keys.
+async def test_other_scopes_change_no_score(other):
+    async def ranking():
+        return [(each.id, each.score) for each in await host.memory.search("train ferry", scope="plumless")]
+
+    async with hosting() as host:
+        texts = ["train", "ferry", "ferry ferry to the far island", "ferry home", "bus", "tram", "cab"]
+        await host.memory.upsert_many(Memory(text, text, scope="plumless") for text in texts)
+        alone = await ranking()
+        assert [id for id, _ in alone[:2]] == ["train", "ferry"]
+        await host.memory.upsert_many(Memory(str(n), "train " * 30, scope=other) for n in range(50))
+        assert await ranking() == alone
+
+
 async def test_cached_vectors_follow_another_writer():
     async with hosting("3") as reader, hosting("3") as writer:
         await writer.memory.upsert_many(Memory(f"c{n}", "c" * 9 + "a") for n in range(40))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from array import array
 from collections.abc import Sequence
 from importlib import import_module
@@ -25,9 +26,10 @@ _FETCH = f"""SELECT {tables.COLUMNS}, model, data FROM (SELECT key AS place, val
 SCORED = 2000
 """The most matches that one statement scores: the newest that pass the filter."""
 COUNTED = 5 * SCORED
+_K1, _B = 1.2, 0.75  # These are the usual constants of BM25.
 
-_COUNTS = f"""SELECT value, (SELECT count(*) FROM (
-    SELECT 1 FROM texts WHERE texts MATCH value AND texts.rowid BETWEEN ? AND ? LIMIT {COUNTED})) FROM json_each(?)"""
+_MATCHES = """FROM texts CROSS JOIN memories ON memories.key = texts.rowid
+    WHERE texts MATCH {} AND texts.rowid BETWEEN ? AND ? AND {}"""
 
 
 class SqliteStore:
@@ -116,20 +118,44 @@ class SqliteStore:
 
 
 async def by_keyword(file: MemoryFile, terms: Sequence[str], where: Filter, limit: int) -> list[Hit]:
+    """BM25 is worked out here, since FTS5's own takes its statistics from every scope in the file."""
     span, (test, values) = span_of(where.scope, where.collection), condition(where)
-    counts = dict(await file.rows(_COUNTS, [*span, json.dumps([f'"{term}"' for term in terms])]))
-    common = sorted(filter(counts.get, counts), key=counts.__getitem__)
-    sql = f"""SELECT scope, id, score FROM (
-        SELECT scope, id, key, -bm25(texts) AS score FROM texts CROSS JOIN memories ON key = texts.rowid
-        WHERE texts MATCH ? AND texts.rowid BETWEEN ? AND ? AND {test} ORDER BY texts.rowid DESC LIMIT ?
-    ) ORDER BY score DESC, key DESC LIMIT ?"""
-    scores: dict[tuple[str, str], float] = {}
-    while common and len(scores) < limit:
+    own, names = condition(Filter(where.scope, where.collection))
+    matches = _MATCHES.format("json_quote(value)", own)
+    sql = f"SELECT value, (SELECT count(*) FROM (SELECT 1 {matches} LIMIT {COUNTED})) FROM json_each(?)"
+    counts = {term: count for term, count in await file.rows(sql, [*span, *names, json.dumps(terms)]) if count}
+    if not counts:
+        return []
+    [(total,)] = await file.rows(f"SELECT count(*) FROM memories WHERE {own}", names)
+    weights = [math.log(1 + (max(total - count, 0) + 0.5) / (count + 0.5)) for count in counts.values()]
+    # Each term has its own space on either side, so that `replace` finds neighbours too.
+    frequencies = ", ".join(["(size - length(replace(spaced, ?, ''))) / ?"] * len(counts))
+    sql = f"""SELECT scope, id, key, words, {frequencies}
+        FROM (SELECT *, length(spaced) AS size, length(spaced) - plain - 1 AS words FROM (
+            SELECT scope, id, key, length(terms) AS plain, ' ' || replace(terms, ' ', '  ') || ' ' AS spaced
+            {_MATCHES.format("?", test)} ORDER BY texts.rowid DESC LIMIT ?))"""
+    sought = [each for term in counts for each in (f" {term} ", len(term) + 2)]
+    found: dict[tuple[str, str, int], tuple[int, list[int]]] = {}
+    common = sorted(counts, key=counts.__getitem__)
+    while common and len(found) < limit:
         rare = [common.pop(0)]
         while common and sum(map(counts.__getitem__, [*rare, common[0]])) <= SCORED:
             rare.append(common.pop(0))
-        any_rare = " OR ".join(rare)
-        for query in [f"({any_rare}) AND ({' OR '.join(common)})", any_rare] if common else [any_rare]:
-            for scope, id, score in await file.rows(sql, [query, *span, *values, max(SCORED, limit), limit]):
-                scores.setdefault((scope, id), score)  # A memory's first score is the one that counts the most words.
-    return sorted((Hit(*key, score) for key, score in scores.items()), key=lambda hit: -hit.score)[:limit]
+        queries = [_any(rare)]
+        if common and counts[rare[0]] > SCORED:  # Not all its matches are scored, so those with more words are sought.
+            queries.append(f"{_any(rare)} AND {_any(common)}")
+        for query in queries:
+            rows = await file.rows(sql, [*sought, query, *span, *values, max(SCORED, limit)])
+            found |= {(scope, id, key): (words, times) for scope, id, key, words, *times in rows}
+    usual = sum(words for words, _ in found.values()) / max(len(found), 1)
+
+    def score(words: int, times: list[int]) -> float:
+        damping = _K1 * (1 - _B + _B * words / usual)
+        return sum([weight * n * (_K1 + 1) / (n + damping) for weight, n in zip(weights, times, strict=True) if n])
+
+    ranked = sorted(((score(*match), key, scope, id) for (scope, id, key), match in found.items()), reverse=True)
+    return [Hit(scope, id, value) for value, _, scope, id in ranked[:limit]]
+
+
+def _any(terms: Sequence[str]) -> str:
+    return '("' + '" OR "'.join(terms) + '")'
