@@ -178,6 +178,19 @@ async def test_hosted_embeddings_are_masked(is_local):
     assert seen == [f"Write to {MAIL if is_local else X}"] * 2
 
 
+@pytest.mark.parametrize("value", ["zeynep.kaya@example.com", "4111 1111 1111 1111"])
+async def test_half_of_a_value_is_not_embedded_where_a_long_text_is_cut(value):
+    class Embedder:
+        async def embed(self, model_name, texts):
+            seen.extend(texts)
+            return [[1.0, len(text)] for text in texts]
+
+    seen, tree = [], {"plugins": {"pii_mask": {}}, "services": {"memory": {"embedding_model": "e/m"}}}
+    async with Host.from_dict(tree, instances={"providers.e": Embedder()}) as host:
+        await host.memory.add("word " * 1597 + value, scope="a")
+    assert set(seen[0].split()) == {"word"}
+
+
 async def test_nothing_reaches_the_model_or_the_store():
     @plugin(requires=["tools"])
     def leaky(ctx):

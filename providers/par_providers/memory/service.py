@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -75,7 +76,7 @@ class Embedder:
                 remedy="Enable [services.providers], or remove `embedding_model`.",
             )
         run = RunContext(scope=scope) if scope else None
-        found = await providers.embed(model, [text[:MAX_EMBEDDED] for text in texts], run=run)
+        found = await providers.embed(model, [_beginning(text) for text in texts], run=run)
         return await asyncio.to_thread(lambda: [_unit(model, values) for values in found])
 
     def required(self) -> str:
@@ -329,3 +330,11 @@ def _not_found(id: str) -> ParError:
         code="memory_not_found",
         remedy="Check the id and the scope: `par memory list` shows them.",
     )
+
+
+def _beginning(text: str) -> str:
+    """A cut leaves out its word and any number before it, since no guard knows half of an address or a card number."""
+    if len(text) <= MAX_EMBEDDED:
+        return text
+    margin = MAX_EMBEDDED - 256
+    return text[:margin] + re.sub(r"[\d\s().+-]*\S*$", "", text[margin:MAX_EMBEDDED], count=1)
