@@ -1,16 +1,17 @@
-"""How two requests differ, in what a model would see of them."""
+"""How two requests differ, in what a model would see of them, and whether two runs leave the same behind."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from difflib import unified_diff
 from hashlib import sha256
 from itertools import islice
 
-from par_host import File, Image, Message, ModelRequest, ParError, printable
-from par_host.replay.recording import Exchange, tells_time
+from par_host import File, Image, Message, ModelRequest, ParError, SessionEvent, printable
+from par_host.replay.recording import Exchange, tells_time, usage_of
+from par_host.toolkit.requests import message_of
 
 MAX_LINES = 200
 WIDTH = 400
@@ -37,8 +38,39 @@ class Difference:
         return ParError(str(self), code="replay_differs", remedy=remedy, details=details)
 
 
-def compare(exchange: Exchange, request: ModelRequest, *, model: bool = True) -> Difference | None:
-    recorded = exchange.request
+class Comparison:
+    """Compares one conversation's requests in turn. It reads only the messages that are new since the last match."""
+
+    def __init__(self) -> None:
+        self._matched: Sequence[ModelRequest] = ()
+
+    def of(self, exchange: Exchange, request: ModelRequest, *, model: bool) -> Difference | None:
+        whole = new = [exchange.request, request]
+        pairs = [*zip(whole, self._matched, strict=False)]
+        if pairs and all(now.messages[: len(last.messages)] == last.messages for now, last in pairs):
+            new = [replace(now, messages=now.messages[len(last.messages) :]) for now, last in pairs]
+        if _compare(exchange, new[0], new[1], model):
+            return _compare(exchange, whole[0], whole[1], model)  # The diff shows its place in the whole.
+        self._matched = [replace(each, messages=tuple(each.messages)) for each in whole]
+        return None
+
+
+def same_effects(recorded: Sequence[SessionEvent], today: Sequence[SessionEvent]) -> bool:
+    """Whether a new turn would find the same after either run. Their requests have matched, so order is settled."""
+    return sorted(filter(None, map(_effect, recorded))) == sorted(filter(None, map(_effect, today)))
+
+
+def _effect(event: SessionEvent) -> str | None:
+    data = event.data
+    if event.surface_intent:
+        lines = [*_lines(message_of(event))]
+        return _json([event.surface_intent == "append", lines, data.get("source"), repr(usage_of(data))])
+    if event.type in ("turn/start", "request/header", "tool/call") or event.type.startswith("worker/"):
+        return None
+    return _json([event.type, data])
+
+
+def _compare(exchange: Exchange, recorded: ModelRequest, request: ModelRequest, model: bool) -> Difference | None:
     then = _parts(recorded, recorded.model, recorded.instructions)
     instructions = _backdated(request.instructions, recorded.instructions)
     now = _parts(request, request.model if model else recorded.model, instructions)

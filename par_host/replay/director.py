@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from par_host import Context, Host, ModelRequest, ModelResponse, ParError, ToolRequest, ToolResult, Turn
-from par_host.replay.differences import Difference, lacking
+from par_host import Context, Host, ModelRequest, ModelResponse, ParError, Replace, ToolRequest, ToolResult, Turn
+from par_host.replay.differences import Comparison, Difference, lacking, same_effects
 from par_host.replay.player import Player
 from par_host.replay.recording import Recording, Said, Stretch, usage_of
 
@@ -47,34 +47,56 @@ class Director:
             return result or ToolResult("The log has no result for this call.", True, "not_recorded")
 
     async def play(self, host: Host) -> Difference | None:
-        header = self._recording.header
+        previous, comparison = None, Comparison()
         for stretch in self._recording.stretches:
-            async with host.sessions.exclusive(header.id, scope=header.scope, create=True) as session:
-                for event in self._recording.events[: stretch.first.seq]:
-                    # No tool runs, so a resume needs neither the deps nor the application's hooks.
-                    data = self._recording.data_of(event)
-                    data = {**data, "deps": False, "hooks": []} if event.type == "turn/start" else data
-                    session.append(event.type, data, event.surface_intent)
-                await host.sessions.flush(session)
-            self._take = take = _Take(host, self._recording, stretch, self.notes)
-            with self._tools(host, stretch):
+            await self._set_history(host, previous, stretch)
+            self._take = take = _Take(host, self._recording, stretch, comparison, self.notes)
+            with self._tools(host, previous, stretch):
                 difference = await take.run(self._arguments)
             self.matched += take.player.played
             if difference:
                 return difference
-            await host.sessions.delete(header.id, scope=header.scope)
+            previous = stretch
         return None
 
+    async def _set_history(self, host: Host, previous: Stretch | None, stretch: Stretch) -> None:
+        """Today's log is kept wherever it can stand for the recorded one, so that no run has to copy all before it."""
+        header = self._recording.header
+        kept = await self._kept(host, previous, stretch) if previous else 0
+        if previous and not kept:
+            await host.sessions.delete(header.id, scope=header.scope)
+        async with host.sessions.exclusive(header.id, scope=header.scope, create=True) as session:
+            while session.seq < kept:  # Each run begins at its recorded seq, although no tool logs a call.
+                session.append("replay/gap", {})
+            for event in self._recording.events[kept : stretch.first.seq]:
+                # No tool runs, so a resume needs neither the deps nor the application's hooks.
+                data = self._recording.data_of(event)
+                data = {**data, "deps": False, "hooks": []} if event.type == "turn/start" else data
+                session.append(event.type, data, event.surface_intent)
+
+    async def _kept(self, host: Host, previous: Stretch, stretch: Stretch) -> int:
+        """For how many recorded events today's log can stand, after the previous run: all to its end, or none."""
+        header, start = self._recording.header, previous.first.seq
+        if not previous.completed or stretch.first.type == "turn/resume" or "regenerates" in stretch.call:
+            return 0
+        events = self._recording.events[start : stretch.first.seq]
+        length = next(count for count, event in enumerate(events, 1) if event.type == "turn/end")
+        # These name earlier messages by their seqs, which may differ today.
+        if any(isinstance(each.surface_intent, Replace) or each.type == "session/rewound" for each in events[length:]):
+            return 0
+        today = await host.sessions.read(header.id, start, scope=header.scope)
+        return start + length if len(today) <= length and same_effects(events[:length], today) else 0
+
     @contextmanager
-    def _tools(self, host: Host, stretch: Stretch) -> Iterator[None]:
+    def _tools(self, host: Host, previous: Stretch | None, stretch: Stretch) -> Iterator[None]:
         known = {tool.name for tool in host.tools.list()} | {
             tool["name"] for tool in stretch.call.get("client_tools", ())
         }
         for agent in host.agents.list():
             known |= {tool.name for tool in agent.client_tools} | {"ask_user"} & {*agent.tools}
-        earlier = [exchange for exchange in self._recording.exchanges if exchange.seq < stretch.first.seq]
-        before = earlier[-1:] if stretch.first.type == "turn/resume" else []  # its calls may be pending
-        logged = {tool.name: tool for exchange in (*before, *stretch.exchanges) for tool in exchange.request.tools}
+        # The calls of the last answer before a resume may be pending.
+        before = previous.exchanges[-1:] if previous and stretch.first.type == "turn/resume" else []
+        logged = {tool.name: tool for exchange in (*before, *stretch.exchanges) for tool in exchange.header.tools}
         unknown = [
             name for name in logged if self._stand_in and name not in known and not name.startswith("transfer_to_")
         ]
@@ -90,10 +112,12 @@ class Director:
 class _Take:
     """One run."""
 
-    def __init__(self, host: Host, recording: Recording, stretch: Stretch, notes: dict[str, None]) -> None:
+    def __init__(
+        self, host: Host, recording: Recording, stretch: Stretch, comparison: Comparison, notes: dict[str, None]
+    ) -> None:
         self._host, self._id, self._scope, self._notes = host, recording.header.id, recording.header.scope, notes
         self._loaded = recording.loaded
-        self.stretch, self.player = stretch, Player(stretch.exchanges)
+        self.stretch, self.player = stretch, Player(stretch.exchanges, comparison)
         self._said: deque[Said] = deque()
         self._cued = self._logged = -1
 
@@ -177,6 +201,8 @@ class _Take:
         if not (session and session.id == self._id and request.messages is session.surface.messages):
             return self.player.aside()
         response = self.player.answer(request)
+        for event in self.stretch.exchanges[self.player.played - 1].lead.spending:
+            session.append(event.type, event.data)
         await self._steer()
         return response
 

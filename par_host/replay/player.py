@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from par_host import Message, ModelRequest, ModelResponse, ParError
-from par_host.replay.differences import Difference, compare, surplus
+from par_host.replay.differences import Comparison, Difference, surplus
 from par_host.replay.recording import Exchange
 
 
 class Player:
-    def __init__(self, exchanges: Sequence[Exchange]) -> None:
-        self._exchanges, self._summaries = exchanges, 0
+    def __init__(self, exchanges: Sequence[Exchange], comparison: Comparison | None = None) -> None:
+        self._exchanges, self._comparison, self._summaries = exchanges, comparison or Comparison(), 0
         self.played = 0
         self.difference: Difference | None = None
 
@@ -19,8 +19,10 @@ class Player:
 
     def answer(self, request: ModelRequest, *, model: bool = True) -> ModelResponse:
         """Raises `replay_differs`. Without `model`, the model's name is not compared."""
-        exchange = self.next
-        self.difference = compare(exchange, request, model=model) if exchange else surplus(self._exchanges[-1])
+        if exchange := self.next:
+            self.difference = self._comparison.of(exchange, request, model=model)
+        else:
+            self.difference = surplus(self._exchanges[-1])
         if self.difference:
             raise self.difference.error()
         assert exchange

@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -49,6 +49,8 @@ class Lead:
     summaries: list[str] = field(default_factory=list)
     effects: list[SessionEvent] = field(default_factory=list)
     """What tools logged for themselves, such as that a skill was loaded."""
+    spending: list[SessionEvent] = field(default_factory=list)
+    """What calls that are no steps have cost, such as summaries and sub-agents."""
 
 
 @dataclass
@@ -57,8 +59,16 @@ class Exchange:
     step: int
     seq: int
     lead: Lead
-    request: ModelRequest
+    header: ModelRequest
+    """The request without its messages."""
+    history: Sequence[Message]
+    """Its first `length` are the request's messages. Later exchanges share it, for as long as they only add to it."""
+    length: int
     response: ModelResponse
+
+    @property
+    def request(self) -> ModelRequest:
+        return replace(self.header, messages=tuple(self.history[: self.length]))
 
 
 @dataclass
@@ -143,6 +153,7 @@ def _stretches(events: Sequence[SessionEvent]) -> list[Stretch]:
     stretch: Stretch | None = None
     context: list[tuple[str, str]] = []
     pending: set[str] = set()
+    history: list[Message] = []
     for event in events:
         kind, data = event.type, event.data
         if kind in ("turn/start", "turn/resume"):
@@ -161,7 +172,11 @@ def _stretches(events: Sequence[SessionEvent]) -> list[Stretch]:
             message, step = message_of(event), step + 1
             finish: Any = "length" if data.get("finish") == "cancelled" else data.get("finish", "stop")
             response = ModelResponse(message, finish, usage_of(data), data.get("model", ""))
-            stretch.exchanges.append(Exchange(turn, step, event.seq, lead, request, response))
+            if list(request.messages[: len(history)]) != history:
+                history = []
+            history += request.messages[len(history) :]
+            header = replace(request, messages=())
+            stretch.exchanges.append(Exchange(turn, step, event.seq, lead, header, history, len(history), response))
             lead, context, pending = Lead(), [], {call.id for call in message.tool_calls}
         elif kind == "user/message":
             message = message_of(event)
@@ -176,6 +191,8 @@ def _stretches(events: Sequence[SessionEvent]) -> list[Stretch]:
                 context.append((message.source, message.text))
             elif _is_correction(stretch, lead) and not tells_time(message):
                 lead.said.append(Said(message.content, is_correction=True))
+        elif kind == "turn/usage":
+            lead.spending.append(event)
         elif pending and not kind.startswith(_RUNTIME):
             lead.effects.append(event)
         requests.apply(event)

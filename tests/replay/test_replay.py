@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel, field_validator
 
-from par_host import Host, Image, Message, ModelResponse, ParError, plugin
-from par_host.testing import ScriptedModel
+from par_host import Host, Image, Message, ModelResponse, ParError, Replace, Usage, plugin
+from par_host.testing import Recording, ScriptedModel, rerun
 from par_host.toolkit import rebuild_request
 from support.cli import par
 
@@ -67,6 +67,13 @@ def record(talk, *steps, overrides=None):
 
 def ask(host, text="Hi", **more):
     return host.agents.invoke("desk", text, session_id="s", **more)
+
+
+def replayed(overrides, setup):
+    async def replaying():
+        return await rerun(await Recording.exported(Path("s.jsonl")), [Path("compose.toml")], overrides, setup)
+
+    return asyncio.run(replaying())
 
 
 def matches(requests, *words):
@@ -307,3 +314,74 @@ def test_a_calls_model_and_settings_and_a_note_of_the_time_replay():
 
     record(talk, ModelResponse(Message("assistant", ("Hello.",), state="signed")), call("pay"), "Paid.")
     assert par("replay", "s", "--json").json["matched"] == 3
+
+
+def test_a_long_conversation_is_not_copied_for_each_turn():
+    small, applied = {"plugins.compaction.threshold": 900}, []
+
+    def reply(request):
+        if request.messages is not request.run.session.surface.messages:
+            return ModelResponse(Message("assistant", ("In short.",)), usage=Usage(50, 5))
+        return "Done. " * 30 if request.messages[-1].role == "tool" else [call("look", ticks=2), call("look", size=400)]
+
+    async def talk(host):
+        for number in range(12):
+            await ask(host, f"Question {number}")
+            await host.conversations.update("s", title=f"Title {number}")
+
+    class Counting:
+        def initial(self, header):
+            return None
+
+        def apply(self, state, event):
+            applied.append(event.type)
+
+    def setup(host):
+        tools(host)
+        host.sessions.register_projection_port(Counting())
+
+    record(talk, *[reply] * 100, overrides=small)
+    assert "turn/usage" in Path("s.jsonl").read_text()
+    assert replayed(small, setup).matched == 24
+    assert (applied.count("turn/start"), applied.count("session/title")) == (12, 11)
+
+
+def test_what_a_plugin_logs_today_is_no_part_of_the_next_turns_history():
+    found = []
+
+    @plugin
+    def diarist(ctx):
+        @ctx.hooks.add
+        async def prepare_step(step):
+            found.append(
+                [event.data["day"] for event in await step.session.snapshot_events() if event.type == "diary/entry"]
+            )
+            step.session.append("diary/entry", {"day": day})
+
+    async def talk(host):
+        for _ in range(3):
+            await ask(host)
+
+    day, mounted = "then", {"plugins.diarist.use": diarist}
+    record(talk, "One", "Two", "Three", overrides=mounted)
+    day = "today"
+    assert replayed(mounted, tools).matched == 3
+    assert found[3:] == [[], ["then"], ["then", "then"]]
+
+
+def test_a_change_to_an_early_message_shows_after_later_ones_have_matched():
+    @plugin
+    def editor(ctx):
+        @ctx.hooks.add
+        async def prepare_step(step):
+            if step.session.turn.number == 3:
+                first = step.session.surface.seqs[0]
+                step.session.append("user/message", {"content": "Edited"}, Replace(first, first))
+
+    async def talk(host):
+        for text in "First", "Second", "Third":
+            await ask(host, text)
+
+    record(talk, "One", "Two", "Three")
+    difference = replayed({"plugins.editor.use": editor}, tools).difference
+    assert difference.turn == 3 and "-  First\n+  Edited" in difference.diff
