@@ -1,19 +1,24 @@
-"""Concurrent chat streams against `par serve`: errors, and the server's peak memory. It exits 1 if either is missed."""
+"""Concurrent chat streams against `par serve`: errors, and the server's peak memory. It exits 1 if either is missed.
+
+All are asked for at once, of a server that has just started. The clients and the model share this process, and the
+clients parse nothing until all have ended, so that two cores leave one to the server. Linux only.
+"""
 
 import argparse
 import asyncio
+import http.client
+import io
 import json
+import os
 import resource
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-import httpx
-from mock_server import PACE, WORDS
+from mock_server import PACE, WORDS, serve
 
 LIMIT_MB = 250
 COMPOSITION = """
@@ -25,72 +30,89 @@ max_connections = {streams}
 [agents.assistant]
 model = "openai/mock"
 """
+HEAD = "POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Type: application/json"
 
 
-async def stream(url: str, number: int) -> tuple[float, float, float]:
-    """When it was asked for, gave its first text and ended. It raises unless the whole answer came."""
-    body = {"model": "assistant", "stream": True, "messages": [{"role": "user", "content": f"Question {number}"}]}
-    asked, first, text, done = time.perf_counter(), 0.0, "", False
-    async with (
-        httpx.AsyncClient(timeout=120, verify=False, trust_env=False) as client,
-        client.stream("POST", f"{url}/v1/chat/completions", json=body) as response,
-    ):
-        response.raise_for_status()
-        async for line in response.aiter_lines():
-            if line == "data: [DONE]":
-                done = True
-            elif line.startswith("data: "):
-                first = first or time.perf_counter()
-                text += json.loads(line[6:])["choices"][0]["delta"].get("content", "")
-    if not done or text != "".join(f"word{n} " for n in range(WORDS)):
-        raise ValueError(f"Stream {number} is not whole: {text[-80:]!r}")
-    return asked, first, time.perf_counter()
+class Client(asyncio.Protocol):
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.asked, self.received = time.perf_counter(), bytearray()
+        self.first, self.end = loop.create_future(), loop.create_future()
 
+    async def ask(self, port: int, number: int) -> None:
+        messages = [{"role": "user", "content": f"Question {number}"}]
+        body = json.dumps({"model": "assistant", "stream": True, "messages": messages})
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, "127.0.0.1", port)
+        transport.write(f"{HEAD}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
-async def load(url: str, streams: int) -> list[tuple[float, float, float] | BaseException]:
-    async with asyncio.timeout(30), httpx.AsyncClient(trust_env=False) as client:
-        while True:
-            try:
-                await client.get(f"{url}/health")
-                break
-            except httpx.ConnectError:
-                await asyncio.sleep(0.1)
-    return await asyncio.gather(*[stream(url, number) for number in range(streams)], return_exceptions=True)
+    def data_received(self, data: bytes) -> None:
+        self.received += data
+        if not self.first.done() and b"word0" in self.received:
+            self.first.set_result(time.perf_counter())
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        for moment in self.first, self.end:
+            if not moment.done():
+                moment.set_result(time.perf_counter())
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=500)
-    streams = parser.parse_args().streams
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8 * streams, hard)), hard))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    mock = [sys.executable, str(Path(__file__).with_name("mock_server.py"))]
-    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(mock, stdout=subprocess.PIPE) as model:
+    def is_whole(self) -> bool:
+        response = http.client.HTTPResponse(SimpleNamespace(makefile=lambda _: io.BytesIO(self.received)))
         try:
-            assert model.stdout
-            text = COMPOSITION.format(port=int(model.stdout.readline()), streams=streams)
-            Path(folder, "compose.toml").write_text(text)
-            command = [str(Path(sys.executable).with_name("par")), "serve", "--port", str(port)]
-            with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
-                try:
-                    results = asyncio.run(load(f"http://127.0.0.1:{port}", streams))
-                    status = Path(f"/proc/{server.pid}/status").read_text()
-                finally:
-                    server.terminate()
-        finally:
-            model.terminate()
-    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    errors = [result for result in results if isinstance(result, BaseException)]
+            response.begin()
+            *chunks, last = [line[6:] for line in response.read().splitlines() if line.startswith(b"data: ")]
+            text = "".join(json.loads(chunk)["choices"][0]["delta"].get("content", "") for chunk in chunks)
+        except (http.client.HTTPException, ValueError, KeyError):
+            return False
+        return (response.status, text, last) == (200, "".join(f"word{n} " for n in range(WORDS)), b"[DONE]")
+
+
+def cpu_of(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+async def load(port: int, streams: int, pid: int) -> int:
+    began, clients = cpu_of(pid), [Client() for _ in range(streams)]
+    await asyncio.gather(*[client.ask(port, number) for number, client in enumerate(clients)])
+    firsts, opened = await asyncio.gather(*[client.first for client in clients]), cpu_of(pid)
+    ends, ended = await asyncio.gather(*[client.end for client in clients]), cpu_of(pid)
+    peak = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    errors = [bytes(client.received[-200:]) for client in clients if not client.is_whole()]
     print(f"{streams} streams: {len(errors)} errors {errors[:3] or ''}\npeak resident memory: {peak:.0f} MB")
-    if times := [result for result in results if isinstance(result, tuple)]:
-        at_once = max(sum(first <= now < end for _, first, end in times) for _, now, _ in times)
-        print(f"most streams giving text at once: {at_once}")
-        print(f"median first text: {statistics.median(first - asked for asked, first, _ in times):.1f} s")
-        print(f"slowest stream: {max(end - asked for asked, _, end in times):.1f} s (the model takes {WORDS * PACE:g})")
+    at_once = max(sum(first <= now < end for first, end in zip(firsts, ends, strict=True)) for now in firsts)
+    print(f"most streams giving text at once: {at_once}")
+    waits = [client.first.result() - client.asked for client in clients]
+    print(f"median first text: {statistics.median(waits):.2f} s, and the latest: {max(waits):.2f} s")
+    slowest = max(client.end.result() - client.asked for client in clients)
+    print(f"slowest stream: {slowest:.1f} s (the model takes {WORDS * PACE:g})")
+    print(f"server's CPU: {opened - began:.2f} s until all have text, and {ended - began:.1f} s in all")
     return int(bool(errors) or peak >= LIMIT_MB)
 
 
+async def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=500)
+    if (streams := parser.parse_args().streams) < 1:
+        parser.error("--streams must be 1 or more")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8 * streams, hard)), hard))
+    # A connection that finds the backlog full is tried again only after a second.
+    model = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=streams)
+    with tempfile.TemporaryDirectory() as folder:
+        text = COMPOSITION.format(port=model.sockets[0].getsockname()[1], streams=streams)
+        Path(folder, "compose.toml").write_text(text)
+        command = [Path(sys.executable).with_name("par"), "serve", "--port", "0"]
+        server = await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=asyncio.subprocess.PIPE)
+        try:
+            async with asyncio.timeout(120):
+                assert server.stdout
+                port = int((await server.stdout.readline()).rpartition(b":")[2])
+                await asyncio.sleep(0.5)  # The socket listens before the server has finished starting.
+                return await load(port, streams, server.pid)
+        finally:
+            server.terminate()
+            await server.wait()
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(asyncio.run(main()))

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import socket
 import subprocess
@@ -88,3 +89,15 @@ async def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_sche
         done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"Tested: {sum(map(len, document['paths'].values()))}" in done.stdout
+
+
+@pytest.mark.parametrize(("own", "while_serving"), [(700, 50_000), (5000, 5000), (0, 0)])
+async def test_serving_collects_garbage_less_often_unless_the_program_has_chosen(own, while_serving):
+    before = gc.get_threshold()
+    gc.set_threshold(own)
+    try:
+        async with served():
+            assert gc.get_threshold()[0] == while_serving
+        assert gc.get_threshold()[0] == own
+    finally:
+        gc.set_threshold(*before)

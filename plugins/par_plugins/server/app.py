@@ -31,16 +31,17 @@ class Server:
     def __init__(self, ctx: Context, config: Config) -> None:
         self._config, self._gate, self._shutdown = config, Gate(ctx, config), Shutdown(ctx)
         self._ctx, self._limits = ctx, Limits(ctx, config)
-        self._router = Router([*as_routes(openai.operations(ctx)), *inspector.routes()], redirect_slashes=False)
+        self._router = Router(as_routes(openai.operations(ctx)), redirect_slashes=False)
         self._has_api = False
         ctx.on_ready(self._add_api)
 
     async def _add_api(self) -> None:
         """Later plugins give routes too, so this waits until all are up, or else until it is needed."""
         under_api, at_top = await collect(self._ctx)
-        routes = [*api.routes(self._ctx, under_api), *endpoints.routes(at_top)]
+        routes = [*api.routes(self._ctx, under_api), *endpoints.routes(at_top), *inspector.routes()]
         if not self._has_api:
-            self._router.routes[:0], self._has_api = routes, True
+            self._router.routes += routes
+            self._has_api = True
 
     def listen(self, host: str | None = None, port: int | None = None) -> AbstractAsyncContextManager[str]:
         from par_plugins.server.listening import listen

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
@@ -13,6 +14,7 @@ from par_plugins.server.config import Config
 from par_plugins.server.errors import denied
 
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?")
+_is_loopback = lru_cache(32)(is_loopback)
 
 
 class Gate:
@@ -40,11 +42,11 @@ class Gate:
     def check(self, peer: str, headers: Headers) -> None:
         """For every request: where it comes from, and which site's page sent it."""
         config, host, is_open = self._config, headers.get("host", "").lower(), not self.authenticates()
-        if is_open and (not is_loopback(peer) or "forwarded" in headers or "x-forwarded-for" in headers):
+        if is_open and (not _is_loopback(peer) or "forwarded" in headers or "x-forwarded-for" in headers):
             raise tokens_required("This server has no tokens, so it answers only its own machine, and no proxy.")
         name = match[1] if (match := _HOST.fullmatch(host)) else ""
         numeric = not is_open and numeric_address(name)  # a page can point only its own name at this server
-        if not (is_loopback(name) or numeric or {name, "*"} & {*config.allowed_hosts}):
+        if not (_is_loopback(name) or numeric or {name, "*"} & {*config.allowed_hosts}):
             remedy = "Add its name to `allowed_hosts` in [plugins.server]."
             raise denied(f"The host {host[:100]!r} is not served here.", "host_not_allowed", remedy)
         origin = headers.get("origin")

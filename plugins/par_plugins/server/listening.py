@@ -1,6 +1,7 @@
 """Serving on a socket of our own, with uvicorn."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -17,6 +18,7 @@ from par_plugins.server.gate import tokens_required
 from par_plugins.server.shutdown import Shutdown
 
 _BACKLOG = 2048
+_YOUNG_OBJECTS = 50_000
 
 
 @asynccontextmanager
@@ -36,7 +38,7 @@ async def listen(
         backlog=_BACKLOG,
     )
     server = _Embedded(settings)
-    with _bind(host, port, is_open) as listener:
+    with _bind(host, port, is_open) as listener, _collecting_less():
         address, port = listener.getsockname()[:2]
         shutdown.closing.clear()
         serving = asyncio.create_task(server.serve([listener]))
@@ -54,6 +56,20 @@ async def listen(
                 await asyncio.gather(serving, *server.server_state.tasks)
                 for each in server.servers:  # uvicorn may leave them open if it is stopped while it starts
                     each.close()
+
+
+@contextmanager
+def _collecting_less() -> Iterator[None]:
+    """At Python's threshold, a quarter of the CPU for a burst of requests goes to looking for garbage among them."""
+    young, *older = gc.get_threshold()
+    if young not in (700, 2000):  # These are Python's own, before 3.13 and since. Any other is the program's choice.
+        yield
+        return
+    gc.set_threshold(_YOUNG_OBJECTS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _bind(host: str, port: int, is_open: bool) -> socket.socket:

@@ -8,6 +8,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from par_host import (
+    ALL_SCOPES,
+    DEFAULT_SCOPE,
     Agent,
     AttemptReset,
     ClientCall,
@@ -139,10 +141,12 @@ async def _turn(ctx: Context, exchange: Exchange, outbox: Outbox | None) -> tupl
                 raise
             exchange.resumes, exchange.session_id = [], exchange.otherwise
     input = exchange.messages[exchange.input_at].parts
+    # An operator's new session goes to the default scope. Saying so spares the store a search through all.
+    is_new = exchange.scope is ALL_SCOPES and exchange.session_id == exchange.fresh
     arguments: dict[str, Any] = {
         "session_id": exchange.session_id,
         "request_id": exchange.request_id,
-        "scope": exchange.scope,
+        "scope": DEFAULT_SCOPE if is_new else exchange.scope,
         "output_type": exchange.output_schema,
         **({"settings": exchange.settings} if exchange.settings else {}),
         **({"client_tools": exchange.tools} if exchange.tools else {}),

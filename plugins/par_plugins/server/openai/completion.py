@@ -76,11 +76,15 @@ class Completion(Response):
         kind = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
         headers = [(name.encode(), value.encode()) for name, value in {**kind, **self._names}.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(self._delta({"role": "assistant", "content": ""}))
+        # The role shares a write with the first text, and the rest of a text's chunk is encoded only once.
+        opening = self._delta({"role": "assistant", "content": ""})
+        before, _, after = self._delta({"content": ""}).rpartition('""')
         while True:
             is_over, text = turn.done(), outbox.take()
-            if text or not is_over:
-                await write(self._delta({"content": text}) if text else ": keep-alive\n\n")
+            news = f"{before}{json.dumps(text)}{after}" if text else "" if is_over else ": keep-alive\n\n"
+            if opening or news:
+                await write(opening + news)
+                opening = ""
             if is_over:
                 break
             if not turn.done():

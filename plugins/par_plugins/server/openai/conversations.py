@@ -64,7 +64,9 @@ class Conversations:
         elif is_retry and not named and (found := await self._tried_elsewhere(exchange, mark)):
             exchange.session_id, exchange.request_id = found
         else:
-            exchange.session_id = given or await self._continued(exchange) or new_id("s")
+            known = given or await self._continued(exchange)
+            exchange.session_id = known or new_id("s")
+            exchange.fresh = None if known else exchange.session_id
             exchange.request_id = new_id(mark)
         _remember(self._tries, request, (time.monotonic(), exchange.session_id, exchange.request_id))
 

@@ -26,6 +26,8 @@ class Exchange:
     """Whether the client takes only one tool call at a time."""
     session_id: str = ""
     request_id: str = ""
+    fresh: str | None = None
+    """The session id that was made for this request, which no scope can have yet."""
     resumes: list[SessionEvent] = field(default_factory=list)
     """The turn that its tool results are for, as it was when the request came."""
     otherwise: str = ""
