@@ -381,3 +381,27 @@ def test_every_built_in_event_has_a_scenario():
     ours = ("par_host.services.", "par_host.kernel.", "par_plugins.", "par_providers.")
     built_in = sorted(kind.type for kind in below(Event) if kind.__module__.startswith(ours))
     assert built_in == sorted({name for types in SCENARIOS.values() for name in types})
+
+
+async def test_filtered_subscribers_hear_their_own_until_they_leave():
+    async with Host.from_dict({}) as host:
+        filters = [
+            {},
+            {"session_id": "a"},
+            {"session_id": "a"},
+            {"scope": "x", "session_id": "b"},
+            {"session_id": None},
+            {"n": 2},
+        ]
+        heard = [[] for _ in filters]
+        leave = [host.events.subscribe(Tick, own.append, **where) for own, where in zip(heard, filters, strict=True)]
+        leave[2]()
+        leave[2]()
+        for n, (scope, id) in enumerate([("x", "a"), ("x", "b"), ("y", "b"), ("x", None)]):
+            host.events.publish(Tick(n=n, scope=scope, session_id=id))
+        await until(lambda: heard[-1])
+        assert [[tick.n for tick in own] for own in heard] == [[0, 1, 2, 3], [0], [], [1], [3], [2]]
+        for undo in leave:
+            assert host.events.wants(Tick)
+            undo()
+        assert not host.events.wants(Tick)

@@ -288,3 +288,18 @@ async def test_a_deletion_does_not_make_the_index_list_the_whole_store(by_itself
         await asyncio.sleep(0)
         assert await found(host, "word") == ["a", "c"]
         assert [(changes.complete, dict(changes.revisions)) for changes in answers] == [(False, {})]
+
+
+async def test_an_open_session_that_the_index_had_whole_shows_what_it_adds():
+    async with watched() as (host, store), host.sessions.exclusive("a", create=True) as session:
+        session.append("user/message", {"content": "old"}, "append")
+        await host.sessions.flush(session)
+        assert await found(host, "old") == ["a"]
+        shutil.rmtree(INDEX)
+        assert await found(host, "old") == ["a"]
+        store.writable.clear()
+        try:
+            session.append("user/message", {"content": "new"}, "append")
+            assert [await found(host, "new") for _ in range(2)] == [["a"], ["a"]]
+        finally:
+            store.writable.set()

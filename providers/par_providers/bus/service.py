@@ -11,7 +11,7 @@ from copy import copy
 from typing import TypeVar
 
 from par_host import Context, DeadLetter, Event, ParError, new_id, now_ms
-from par_providers.bus.subscribers import Config, Delivery, Handler, Listener, Subscriber
+from par_providers.bus.subscribers import Config, Delivery, Handler, Listener, Subscriber, Subscribers
 
 E = TypeVar("E", bound=Event)
 GRACE = 0.5
@@ -39,7 +39,7 @@ class Bus:
     def __init__(self, config: Config) -> None:
         self._config, self._stats = config, DeliveryStats(config.dead_letters)
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._subscribers: list[Subscriber] = []
+        self._subscribers = Subscribers()
         self._tasks: dict[asyncio.Task[None], Handler] = {}
         self._owner: Context | None = None
         self._variables = Variables()  # A handler belongs to no run or session, so its context is empty.
@@ -62,10 +62,7 @@ class Bus:
         return dict(self._stats.dropped)
 
     def wants(self, kind: type[Event]) -> bool:
-        for subscriber in self._subscribers:  # noqa: SIM110, a generator costs more than the rest
-            if issubclass(kind, subscriber.kind):
-                return True
-        return False
+        return issubclass(kind, self._subscribers.kinds)
 
     def publish(self, event: Event) -> None:
         if threading.get_ident() != self._thread:  # A synchronous tool publishes from another thread.
@@ -73,7 +70,7 @@ class Bus:
                 self._loop.call_soon_threadsafe(self.publish, event)
             return
         self._stats.published += 1
-        for subscriber in self._subscribers:
+        for subscriber in self._subscribers.candidates(event):
             if subscriber.matches(event):
                 subscriber.offer(event)
 
@@ -86,7 +83,7 @@ class Bus:
         name = self._name(getattr(handler, "__qualname__", type(handler).__name__))
         subscriber = Handler(name, kind, where, self._owner, self._config, self._stats.add)
         subscriber.function, subscriber.variables, subscriber.tasks = handler, self._variables, self._tasks
-        self._subscribers.append(subscriber)
+        self._subscribers.add(subscriber)
         return lambda: self._remove(subscriber)
 
     @asynccontextmanager
@@ -94,7 +91,7 @@ class Bus:
         _check(kind, where)
         name = self._name(f"listen({kind.__name__})")
         listener = Listener(name, kind, where, self._owner, self._config, self._stats.add)
-        self._subscribers.append(listener)
+        self._subscribers.add(listener)
         try:
             yield listener
         finally:
@@ -151,8 +148,7 @@ class Bus:
         return self._owner in (None, subscriber.owner)
 
     def _remove(self, subscriber: Subscriber) -> None:
-        with suppress(ValueError):
-            self._subscribers.remove(subscriber)
+        self._subscribers.discard(subscriber)
         subscriber.end()
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import inspect
 import logging
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import Context as Variables
 from typing import Any, Self
@@ -80,6 +80,47 @@ class Subscriber:
     def end(self) -> None:
         self.ended = True
         self.news.set()
+
+
+class Subscribers:
+    """Each is filed under the first text that it filters on, so that an event passes by those of other sessions."""
+
+    def __init__(self) -> None:
+        self.kinds: tuple[type[Event], ...] = ()
+        self._counts = Counter[type[Event]]()
+        self._filed: dict[str, dict[str, dict[Subscriber, None]]] = {}
+        """By field and value. Both are empty for those that filter on no text."""
+
+    def __iter__(self) -> Iterator[Subscriber]:
+        return iter([each for by_value in self._filed.values() for group in by_value.values() for each in group])
+
+    def candidates(self, event: Event) -> list[Subscriber]:
+        found: list[Subscriber] = []
+        for field, by_value in self._filed.items():
+            if isinstance(value := getattr(event, field, None) if field else "", str):
+                found += by_value.get(value, ())
+        return found
+
+    def add(self, subscriber: Subscriber) -> None:
+        field, value = _place(subscriber)
+        self._filed.setdefault(field, {}).setdefault(value, {})[subscriber] = None
+        self._count(subscriber.kind, 1)
+
+    def discard(self, subscriber: Subscriber) -> None:
+        field, value = _place(subscriber)
+        if subscriber in (group := self._filed.get(field, {}).get(value, {})):
+            del group[subscriber]
+            if not group:
+                del self._filed[field][value]
+            self._count(subscriber.kind, -1)
+
+    def _count(self, kind: type[Event], change: int) -> None:
+        self._counts += Counter({kind: change})  # This drops a kind that nobody has any more.
+        self.kinds = tuple(self._counts)
+
+
+def _place(subscriber: Subscriber) -> tuple[str, str]:
+    return next(((field, value) for field, value in subscriber.where.items() if isinstance(value, str)), ("", ""))
 
 
 class Listener(Subscriber):

@@ -151,6 +151,8 @@ class Overlay:
         self._logs, self._index = logs, index
         self._known = {key: summary for key, summary in known.items() if summary.is_of(live[key].header)}
         self._ahead = {key: it for key, it in live.items() if key not in self._known or it.seq > known[key].events}
+        for key in live.keys() - self._ahead.keys():
+            logs.note_indexed(key, live[key])
 
     async def find(
         self, selection: Selection, before: Position | None, limit: int | None, phrases: Sequence[str]
@@ -158,6 +160,8 @@ class Overlay:
         indexed = await self._index.find(selection, before, limit and limit + len(self._ahead), phrases)
         found = [one for one in indexed if one.summary.key not in self._ahead]
         for key, target in self._ahead.items():
+            if selection.ids is not None and target.header.id not in selection.ids:
+                continue
             one = Found(deepcopy(self._known.get(key)) or Summary.of(target.header))
             if phrases and key in self._known:
                 one.hit = await self._index.first_hit(key, phrases)

@@ -4,7 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from par_host import AnyScope, ParError, SessionEvent, SessionService, SessionStorage, StoredSession
+from par_host import (
+    ALL_SCOPES,
+    AnyScope,
+    ParError,
+    SessionEvent,
+    SessionHeader,
+    SessionService,
+    SessionStorage,
+    StoredSession,
+)
 from par_host.toolkit import ScopedStorage
 from par_host.toolkit.search_terms import has_phrases, snippet_of
 from par_providers.queries.summary import Key, Summary, mark_of
@@ -27,13 +36,23 @@ class Found:
 class Logs:
     def __init__(self, sessions: SessionService, storage: SessionStorage) -> None:
         self.sessions, self.storage = sessions, ScopedStorage(storage)
+        self._indexed: dict[Key, tuple[SessionHeader, int]] = {}
 
     def live(self, scope: AnyScope) -> dict[Key, StoredSession]:
-        """This host's open sessions, as they will be stored."""
-        return {
-            (it.header.scope, it.id): StoredSession(it.header, it.seq, "", 0, it.status, it.wake_at)
-            for it in self.sessions.list(scope=scope)
-        }
+        """This host's open sessions, as they will be stored, but for those that an index is known to have whole."""
+        found, indexed = {}, {}
+        for it in self.sessions.list(scope=ALL_SCOPES):
+            header = it.header
+            if (known := self._indexed.get(key := (header.scope, header.id))) == (header, it.seq):
+                indexed[key] = known
+            elif scope in (ALL_SCOPES, header.scope):
+                found[key] = StoredSession(header, it.seq, "", 0, it.status, it.wake_at)
+        self._indexed = indexed
+        return found
+
+    def note_indexed(self, key: Key, session: StoredSession) -> None:
+        """What an index has is stored, so any later catch-up finds it too."""
+        self._indexed[key] = session.header, session.seq
 
     async def pages(
         self, id: str, scope: AnyScope, start: int, stop: int, *, backward: bool = False

@@ -15,7 +15,7 @@ from par_providers.queries.summary import Key, Summary, labels_of
 
 Deleted = tuple[str | None, str]
 """A scope, unless damage hid it, and an id."""
-VERSION = 3
+VERSION = 4
 """Raise it when the tables or a summary's meaning change."""
 UNFINISHED = ""
 """The revision of a session that is only partly indexed."""
@@ -34,6 +34,7 @@ _SCHEMA = f"""
     CREATE INDEX by_time ON sessions (created_at, id, scope);
     CREATE INDEX by_kind ON sessions (kind, created_at, id, scope);
     CREATE INDEX by_scope ON sessions (scope, created_at, id);
+    CREATE INDEX by_status ON sessions (status, scope, created_at, id);
     CREATE INDEX by_parent ON sessions (parent) WHERE parent IS NOT NULL;
     CREATE INDEX damaged ON sessions (key) WHERE damaged;
     CREATE INDEX unfinished ON sessions (key) WHERE revision = '';
@@ -195,7 +196,7 @@ def _where(selection: Selection, before: Position | None) -> tuple[str, dict[str
         "scope": f"{'+' * few}scope = :scope",
         "kind": f"{'+' * (few or selection.scope is not ALL_SCOPES)}kind = :kind",
         "ids": f"id {_IN_IDS}",
-        "status": "status = :status",
+        "status": f"{'+' * (few or selection.scope is ALL_SCOPES)}status = :status",
         "agent": "agent = :agent",
         "parent": "parent = :parent",
         "created_from": "created_at >= :created_from",
