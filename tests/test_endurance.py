@@ -1,4 +1,4 @@
-"""The scale and soak benchmarks run, and their checks can fail. Their figures are not judged here."""
+"""The scale, growth and soak benchmarks run, and their checks can fail. Their figures are not judged here."""
 
 import runpy
 import subprocess
@@ -18,6 +18,12 @@ def run(script, arguments):
 def test_the_scale_benchmark_runs():
     done = run("scale.py", "--size 2 --stores jsonl")
     assert done.stdout.count("growth: turns x10") == 2 and not done.stderr, done.stdout + done.stderr
+
+
+@pytest.mark.release
+def test_the_growth_benchmark_runs():
+    done = run("growth.py", "tools events")
+    assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 6), done.stdout + done.stderr
 
 
 @pytest.mark.release
