@@ -322,6 +322,8 @@ CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" %
     [
         pytest.param(WHOLE, False, 1, id="whole"),
         pytest.param(WHOLE.replace(b"\r\n", b"\n"), False, 1, id="bare line feeds"),
+        pytest.param(WHOLE.replace(b"OK", b"OK\r\nx: a\r\n b"), False, 1, id="a folded header"),
+        pytest.param(WHOLE.replace(b"OK", b"OK\r\nx: a\x01b"), False, 1, id="a control character in a header"),
         pytest.param(b"HTTP/1.1 103 Early\r\ncontent-encoding: br\r\n\r\n" + WHOLE, False, 1, id="an interim answer"),
         pytest.param(CHUNKED + b"0\r\ncontent-encoding: br\r\n\r\n", False, 1, id="a trailer"),
         pytest.param(WHOLE.replace(b"OK", b"OK\r\nConnection: close"), False, 2, id="not to be kept"),

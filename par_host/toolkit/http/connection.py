@@ -102,7 +102,10 @@ class _Answer:
         self._since_body = 0
         self._parser: Any = httptools.HttpResponseParser(self)
         self._parser.set_dangerous_leniencies(  # They endanger a proxy, which passes messages on, and not a client.
-            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+            lenient_headers=True,
+            lenient_chunked_length=True,
+            lenient_optional_cr_before_lf=True,
+            lenient_spaces_after_chunk_size=True,
         )
 
     def __aiter__(self) -> "_Answer":
