@@ -64,10 +64,10 @@ def gguf():
 def sources():
     """The real files, kept in the hub client's own cache."""
     names = ["config.json", "tokenizer.json", "model.safetensors"]
-    script = f"import huggingface_hub as hub; print(hub.snapshot_download({TINY!r}, allow_patterns={names}))"
+    script = f"import huggingface_hub as hub\nfor name in {names}: print(hub.hf_hub_download({TINY!r}, name))"
     environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}
-    folder = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip()
-    return {f"{TINY}/{name}": Path(folder, name).read_bytes() for name in names}
+    paths = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).splitlines()
+    return {f"{TINY}/{name}": Path(path).read_bytes() for name, path in zip(names, paths, strict=True)}
 
 
 @pytest.fixture
