@@ -7,11 +7,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import pytest
 
-from par_host import ServerService
-from par_plugins.server import arrivals
 from support.cli import par, par_process
 from support.serving import SERVED, TOKENS, client_of, eventually, frames, served
 from support.teller import ledger
@@ -104,24 +101,3 @@ async def test_serving_collects_garbage_less_often_unless_the_program_has_chosen
         assert gc.get_threshold()[0] == own
     finally:
         gc.set_threshold(*before)
-
-
-@pytest.mark.parametrize(("patience", "passes"), [(60, 5), (0, 2)])
-async def test_a_burst_is_answered_in_order_and_one_who_leaves_holds_nobody_up(patience, passes, monkeypatch):
-    monkeypatch.setattr(arrivals, "PATIENCE", patience)
-    answered, counts = [], set()
-    async with served() as (host, _):
-        transport = httpx.ASGITransport(host.get(ServerService))
-
-        async def ask(number):
-            response = await transport.handle_async_request(httpx.Request("GET", "http://127.0.0.1/health"))
-            answered.append((number, response.status_code))
-
-        asking = [asyncio.create_task(ask(number)) for number in range(40)]
-        await asyncio.sleep(0)
-        asking[20].cancel()
-        while not all(task.done() for task in asking):
-            counts.add(len(answered))
-            await asyncio.sleep(0)
-    assert answered == [(number, 200) for number in range(40) if number != 20]
-    assert len(counts | {len(answered)}) == passes

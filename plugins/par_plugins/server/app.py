@@ -16,7 +16,6 @@ from par_plugins.server import api, endpoints, inspector, openai, views
 from par_plugins.server.access import Access
 from par_plugins.server.api.plugins import collect
 from par_plugins.server.api.table import CALL, RequestContext, as_routes
-from par_plugins.server.arrivals import Arrivals
 from par_plugins.server.config import Config
 from par_plugins.server.endpoints import ADMIT, Exchange, Stranger
 from par_plugins.server.errors import error_response, unexpected
@@ -33,7 +32,7 @@ class Server:
         self._config, self._gate, self._shutdown = config, Gate(ctx, config), Shutdown(ctx)
         self._ctx, self._limits = ctx, Limits(ctx, config)
         self._router = Router(as_routes(openai.operations(ctx)), redirect_slashes=False)
-        self._arrivals, self._has_api = Arrivals(), False
+        self._has_api = False
         ctx.on_ready(self._add_api)
 
     async def _add_api(self) -> None:
@@ -92,7 +91,6 @@ class Server:
                 return Stranger(self._exchange(Caller(peer or "?", _STRANGERS), inner, receive, own_query), error)
 
         try:
-            await self._arrivals.wait()
             self._gate.check(peer, headers)
             if shared and scope["method"] == "OPTIONS":
                 return await _preflight(headers)(scope, receive, reply)
