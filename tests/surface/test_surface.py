@@ -18,7 +18,8 @@ PRELUDE = "from dataclasses import dataclass\nfrom typing import *\nfrom pydanti
 
 def test_nothing_released_is_broken():
     found = script.breaks(RELEASED, script.surface())
-    upgrading = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8").split("###")[1]
+    changes = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
+    upgrading = changes.split("###")[1] if "## Unreleased" in changes else ""
     names = {each: each.removeprefix("config ").split()[0].removeprefix("par_host.") for each in found}
     found = [each for each, name in names.items() if f"`{name}`" not in upgrading]
     assert not found, "Keep these working, or name each with its upgrade step in CHANGELOG.md."
