@@ -149,7 +149,7 @@ def test_the_readmes_refund_is_made_once():
 
 
 def test_the_tables_name_only_flags_that_exist():
-    sources = [*(ROOT / "par_host").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
+    sources = [*(ROOT / "par_host").rglob("*.py"), *(ROOT / "plugins").rglob("*.py"), *ROOT.glob("benchmarks/*.py")]
     known = set(re.findall(r'"(--[a-z-]+)"', "".join(path.read_text(encoding="utf-8") for path in sources)))
     usages = [re.findall(r"^\| `([^`]*)`", page.read_text(encoding="utf-8"), re.MULTILINE) for page in PAGES]
     named = {flag for page in usages for usage in page for flag in re.findall(r"--[a-z][a-z-]*", usage)}
