@@ -76,5 +76,5 @@ def _is_damaged_utf8(data: bytes, guess: str) -> bool:
     """The detector rules UTF-8 out for one invalid byte, and its next guess would garble the rest of the text."""
     kept = data.decode(errors="ignore")
     sound, damaged = len(kept) - len(kept.encode("ascii", "ignore")), len(data.decode(errors="replace")) - len(kept)
-    # Short East Asian and Thai texts often form valid UTF-8 by chance.
-    return 0 < damaged * (1 if guess.startswith(("cp125", "iso8859")) else 4) <= sound
+    # Short East Asian and Thai texts often form valid UTF-8 by chance, and so may a letter before a closing quote.
+    return damaged > 0 and sound >= (damaged + 1 if guess.startswith(("cp125", "iso8859")) else 4 * damaged)

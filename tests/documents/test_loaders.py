@@ -91,6 +91,7 @@ def test_the_whole_file_decides_its_encoding(load):
     ("encoding", "text"),
     [
         ("cp1252", "Über die Größe wird später entschieden, „sagte“ sie."),
+        ("cp1252", "Der Brief endet mit „Gruß“ und einem Datum."),
         ("cp1250", "Pociąg odjeżdża z dworca głównego o godzinie piątej."),
         ("cp1251", "Поезд отправляется с главного вокзала в пять часов."),  # noqa: RUF001
         ("cp1253", "Το τρένο φεύγει από τον κεντρικό σταθμό στις πέντε."),  # noqa: RUF001

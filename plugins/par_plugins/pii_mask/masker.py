@@ -226,6 +226,8 @@ def _is_card(digits: str) -> bool:
 def _phone_end(match: re.Match[str], lead: str) -> int | None:
     """Where the phone number ends that the match begins with, if it has a country code or is called one."""
     text, start, label = match.string, match.start(), _label(lead)
+    if not ("+" in match[0] or match[0].startswith("00") or label in ("phone", "call")):
+        return None  # A table of figures has very many of these.
     numbers = {}
     for group in re.finditer(r"\d+", match[0]):
         number, end = match[0][: group.end()], start + group.end()
