@@ -113,7 +113,7 @@ class Conversations:
         async with self._sessions.exclusive(id, scope=tip.header.scope, wait=_PATIENCE) as session:
             _check_rests(id, session.turn.status if session.turn else None)
             transcript = await self._transcript(await self._tip(id, tip.header.scope))
-            if not (entry := next((each for each in transcript.entries[::-1] if each.message.id == message_id), None)):
+            if not (entry := next((it for it in reversed(transcript.entries) if it.message.id == message_id), None)):
                 cause = f"The conversation {id!r} has no message {repr(message_id)[:80]}."
                 raise ParError(cause, code="message_not_found", remedy="Give the id of one that `messages` lists.")
             session.append("session/rewound", await transcript.rewind(session, entry.start), status="completed")

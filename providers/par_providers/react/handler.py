@@ -448,8 +448,9 @@ class TurnHandler:
             return False
         try:
             asker = (await self._ctx.approvals.get(waits[0], scope=header.scope)).session_id
-            source = header if asker == header.id else (await self._ctx.sessions.tip(asker, scope=header.scope)).header
-            return source != header and source == replace(header, id=asker)
+            if asker == header.id:
+                return False
+            return (await self._ctx.sessions.tip(asker, scope=header.scope)).header == replace(header, id=asker)
         except ParError as error:
             if error.code not in ("approval_not_found", "session_not_found"):
                 raise
