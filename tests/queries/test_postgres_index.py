@@ -9,7 +9,7 @@ import pytest
 
 from par_host import ALL_SCOPES, Host, ListSessions, ParError, SearchSessions, SumSessions
 from par_host.testing.storage.harness import files_holding
-from par_providers.queries import catching_up, postgres_tables
+from par_providers.queries import catching_up, postgres, postgres_tables
 from par_providers.queries.postgres_tables import PostgresTables
 from support.postgres import pooled, postgres_dsn, shared_postgres
 
@@ -127,6 +127,35 @@ async def test_a_slow_host_undoes_nothing_of_a_quick_one(step, services, dsn, mo
             await say(quick, "b", "three")
             assert await found(quick, "three") == ["b"]
         assert (search.result(), kept(dsn)) == (["a"], "one three two|2")
+
+
+@real
+async def test_the_late_news_of_a_deletion_spares_a_session_that_was_made_again(services, dsn, monkeypatch):
+    monkeypatch.setattr(postgres, "_PAUSE_SECONDS", 3600)  # So the news is passed on as the host stops.
+    async with host_of(services) as reader, AsyncExitStack() as stack:
+        writer = await stack.enter_async_context(host_of(services))
+        await say(writer, "a", "old")
+        assert await found(reader, "old") == ["a"]
+        await writer.sessions.delete("a", scope="ana")
+        await say(writer, "a", "new")
+        async with held_before("find", reader, "new", monkeypatch) as search:
+            await stack.aclose()
+            assert kept(dsn) == "new|1"
+        assert search.result() == ["a"]
+
+
+@real
+@pytest.mark.parametrize("how", ["erase", "delete"])
+async def test_a_search_misses_nothing_that_another_stores_deletion_takes_from_the_index(how, dsn, monkeypatch):
+    index = {"session_query": {"use": "postgres", "dsn": dsn}}
+    async with host_of(index) as reader:
+        await say(reader, "a", "apple")
+        async with held_before("find", reader, "apple", monkeypatch) as search:
+            async with host_of(index, session_storage={"use": "memory"}) as other:
+                await say(other, "a", "another")
+                await (other.erase("ana") if how == "erase" else other.sessions.delete("a", scope="ana"))
+            assert kept(dsn) == "|0"
+        assert search.result() == ["a"]
 
 
 @real

@@ -42,12 +42,18 @@ class CatchUp:
         logs = {key: each for key, each in changes.revisions.items() if not key.startswith(ScopedStorage.FILES)}
         changes = replace(changes, revisions=logs)
         self._batch.removed, stale = await self._index.compare(changes, damaged_too)
-        has_work = bool(stale or self._batch.removed or changes.cursor != cursor)
-        while has_work:
+        if stale or self._batch.removed or changes.cursor != cursor:
+            await self.update(stale, changes.cursor)
+
+    async def update(self, stale: list[str], cursor: str | None = None) -> None:
+        """Makes the index agree with the store about these sessions, and then moves its cursor."""
+        while True:
             await self._update_all(stale)
-            self._batch.cursor = None if self._lost else changes.cursor
+            self._batch.cursor = None if self._lost else cursor
             await self._commit()
-            stale, self._lost, has_work = list(self._lost), set(), bool(self._lost)
+            if not self._lost:
+                return
+            stale, self._lost = list(self._lost), set()
 
     async def _update_all(self, stale: list[str]) -> None:
         for start in range(0, len(stale), BATCH_SESSIONS):

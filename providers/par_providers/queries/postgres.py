@@ -31,6 +31,10 @@ class Config(PostgresDatabase.Config):
     )
 
 
+class _RowsDropped(Exception):
+    """The index lost rows between its catching up and the end of a query, whose answer may therefore lack some."""
+
+
 class PostgresQueries:
     def __init__(self, logs: Logs, config: PostgresDatabase.Config) -> None:
         self._logs, self._database = logs, PostgresDatabase(config, FORMAT)
@@ -45,7 +49,9 @@ class PostgresQueries:
         self._stopping = asyncio.Event()
 
     async def query(self, request: Request) -> Any:
-        return await answer(request, self._logs, self._view)
+        while True:
+            with suppress(_RowsDropped):
+                return await answer(request, self._logs, self._view)
 
     def forget(self, event: SessionDeleted) -> None:
         """Beside the sessions, a trigger has done this already, unless a host claimed the row in that very moment."""
@@ -75,15 +81,19 @@ class PostgresQueries:
                 await self._logs.storage.raw.list(limit=1)  # The trigger needs the store's tables.
             await self._forget()
             await CatchUp(self._logs, self._tables).run(await self._tables.open(), damaged_too=self._first)
-            self._first = False
+            self._first, era = False, self._tables.era
         self._sweeping = self._sweeping or asyncio.create_task(self._sweep(), name="par-index")
         yield Overlay(self._logs, self._tables, live, await self._tables.summaries(live) if live else {})
+        if await self._tables.has_dropped(era):
+            raise _RowsDropped
 
     async def _forget(self) -> None:
         if deleted := set(self._deleted):
             self._deleted.clear()
             try:
-                await self._tables.forget(deleted)
+                if names := await self._tables.forget(deleted):
+                    await self._tables.open()
+                    await CatchUp(self._logs, self._tables).update(names)
             except BaseException:
                 self._deleted |= deleted
                 raise

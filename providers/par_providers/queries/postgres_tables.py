@@ -147,6 +147,7 @@ _OF_SESSIONS = """key IN (
         ON old.id = gone.id AND old.scope = coalesce(gone.scope, old.scope)
     UNION ALL SELECT key FROM unnest($2) AS gone, index_sessions
         WHERE revision = '' AND id IS NULL AND starts_with(name, left(gone, 200)))"""
+_OWN = "state IN (SELECT key FROM index_states WHERE store = $3 AND version = $4)"
 _DROP = "SELECT cardinality(keys), drop_indexed(keys) FROM (SELECT ARRAY({}) AS keys OFFSET 0) AS _"
 _DROPPED_AT_ONCE = 200
 _NEWEST = "ORDER BY created_at DESC, id DESC, scope DESC"
@@ -170,14 +171,14 @@ class PostgresTables:
 
     def __init__(self, database: PostgresDatabase, store: str) -> None:
         self._database, self._store = database, store
-        self._state = self._era = 0
+        self._state = self.era = 0
         self._stamps: dict[str, int] = {}
         self._has_news = False
 
     async def open(self) -> str | None:
         """Gives the store's cursor."""
         query = "SELECT key, era, cursor FROM open_index($1, $2)"
-        [(self._state, self._era, cursor)] = await self._database.read(query, self._store, version())
+        [(self._state, self.era, cursor)] = await self._database.read(query, self._store, version())
         return None if cursor is None else str(cursor)
 
     async def compare(self, changes: StorageChanges, damaged_too: bool) -> tuple[list[str], list[str]]:
@@ -203,14 +204,25 @@ class PostgresTables:
             lost = [name for name in names if name not in won]
         # Any transaction moves the cursor of a store on this server, so each query would else have to write.
         if batch.cursor is not None and self._has_news and not lost:
-            await self._database.read(_ADVANCE, self._state, self._era, batch.cursor)
+            await self._database.read(_ADVANCE, self._state, self.era, batch.cursor)
         return lost
 
-    async def forget(self, deleted: Collection[Deleted]) -> None:
-        """From the index of every store and version, as is all that follows."""
-        await self._drop(_OF_SESSIONS, *zip(*deleted, strict=True))
+    async def has_dropped(self, era: int) -> bool:
+        """Whether rows have gone, since `open` found that era, which the store may still have."""
+        return not await self._database.read("SELECT FROM index_states WHERE key = $1 AND era = $2", self._state, era)
+
+    async def forget(self, deleted: Collection[Deleted]) -> list[str]:
+        """Drops these from the indexes of other stores and versions, and gives the names that they have in this one.
+
+        The caller must ask the store about those, since a session may have been made again.
+        """
+        arguments = *zip(*deleted, strict=True), self._store, version()
+        await self._drop(f"{_OF_SESSIONS} AND NOT {_OWN}", *arguments)
+        rows = await self._database.read(f"SELECT name FROM index_sessions WHERE {_OF_SESSIONS} AND {_OWN}", *arguments)
+        return [name for (name,) in rows]
 
     async def erase(self, scope: str) -> None:
+        """From the index of every store and version."""
         await self._drop("revision = '' AND id IS NULL", once=True)
         await self._drop("scope = $1", scope)
 
