@@ -69,8 +69,13 @@ class NeverRenews(MemoryStorage):
 
     async def acquire(self, session_id, wait):
         if lease := await super().acquire(session_id, wait):
-            asyncio.get_running_loop().call_later(self.life, lambda: asyncio.ensure_future(self.release(lease)))
+            self.lapsing = asyncio.create_task(self.lapse(lease))
         return lease
+
+    async def lapse(self, lease):
+        """This is a task because the suite ends those, while a timer could fire as its loop closes."""
+        await asyncio.sleep(self.life)
+        await self.release(lease)
 
 
 class RenewsOnce(NeverRenews):
