@@ -4,6 +4,8 @@ import json
 import os
 import runpy
 import shutil
+import socket
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -187,3 +189,47 @@ async def test_the_sandbox_hides_tenants_and_stores_from_the_default_scope(sandb
         await host.state.update("k", lambda _: "needle", scope="a")
         await call(host, "a", "write", path="note", content="needle")
         assert await run(host, "default", "sh", "-c", "grep -rl needle .") == "./open\n"
+
+
+REACH = """
+from socket import *
+import sys
+tries = {
+    "tcp": lambda: create_connection(("127.0.0.1", int(sys.argv[1]))),
+    "unix": lambda: socket(AF_UNIX).connect("stream"),
+    "datagram": lambda: socketpair(AF_UNIX, SOCK_DGRAM)[0].sendto(b"a", "datagram"),
+    "own-pair": socketpair,
+    "own-server": lambda: create_connection((server := create_server(("127.0.0.1", 0))).getsockname()),
+}
+for name, attempt in tries.items():
+    try:
+        attempt()
+        print(name)
+    except OSError:
+        pass
+"""
+
+
+@real
+@pytest.mark.parametrize(
+    ("scope", "config", "is_open"),
+    [
+        ("a", {}, False),
+        ("a", {"sandbox": "bubblewrap"}, False),
+        ("a", {"tenant_network": True}, True),
+        ("default", {}, True),
+        ("default", {"sandbox": "bubblewrap"}, True),
+    ],
+)
+async def test_a_tenant_reaches_no_service_unless_that_is_allowed(sandbox, monkeypatch, scope, config, is_open):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{os.path.realpath(sys.base_prefix)}")  # So a tenant sees Python.
+    python = os.path.realpath(sys.executable)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.create_server("stream", family=socket.AF_UNIX),
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as datagram,
+    ):
+        datagram.bind("datagram")
+        async with mounted(None, {"shared": ["."], "approval": "never", **config}) as host:
+            reached = await run(host, scope, python, "-c", REACH, str(tcp.getsockname()[1]))
+    assert reached.split() == ["tcp", "unix", "datagram"] * is_open + ["own-pair", "own-server"]

@@ -56,6 +56,9 @@ class Config(BaseModel):
     sandbox: Literal["tenants", "bubblewrap", "none"] = Field(
         "tenants", description='Whose commands bubblewrap confines: "tenants", "bubblewrap" for all, or "none".'
     )
+    tenant_network: bool = Field(
+        False, description="Lets tenants' commands reach the network and Unix sockets from the sandbox."
+    )
     prefix: str = Field(
         default="", pattern=r"^[A-Za-z0-9_-]{0,50}$", description="Names the tool `<prefix>_bash`, for a second mount."
     )
@@ -124,13 +127,13 @@ class Shell:
         own = self._settings(tool.run)
         if unasked and risk in own.gated:
             raise rejected("The command has come to need approval since it was checked.", "Call it again.")
-        confined = await self._confine(own, workspace, command, risk)
+        confined, handed = await self._confine(own, workspace, command, risk)
         shown = {"argv": command.argv, "cwd": str(command.cwd), "timeout": command.timeout, "risk": risk}
         self._events.publish(BashInvoked.of(tool.run, call_id=tool.call_id, **shown))
         began, outcome = monotonic(), "cancelled"
         facts: dict[str, Any] = {}
         try:
-            end = await self.processes.run(confined)
+            end = await self.processes.run(confined, handed)
             outcome = "timeout" if end.timed_out else "signalled" if end.signal else "exited"
             facts = {"exit_code": end.exit_code, "signal": end.signal, "truncated": end.truncated}
         except Exception:
@@ -143,17 +146,22 @@ class Shell:
         result = {"stdout": end.stdout, "stderr": end.stderr, **facts, "timed_out": end.timed_out, "duration": took}
         return ToolResult(to_json(result).decode(), end.timed_out, "timeout" if end.timed_out else None)
 
-    async def _confine(self, own: Config, workspace: Workspace, command: BashCommand, risk: str) -> BashCommand:
+    async def _confine(
+        self, own: Config, workspace: Workspace, command: BashCommand, risk: str
+    ) -> tuple[BashCommand, bytes]:
         if own.sandbox == "none" or (own.sandbox == "tenants" and not workspace.stand_ins):
-            return command
-        network = "read_only_no_net" not in own.policies
-        sandbox = self._sandbox(writable=network and "read_only" not in own.policies, network=network)
+            return command, b""
+        # A service, such as a database that asks for no password, may hold other tenants' data.
+        sockets = own.tenant_network or not workspace.stand_ins
+        network = sockets and "read_only_no_net" not in own.policies
+        writable = not {"read_only", "read_only_no_net"} & {*own.policies}
+        sandbox = self._sandbox(writable=writable, network=network, sockets=sockets)
         try:
             return await sandbox.confine(workspace, command)
         except ParError:
             # With no sandbox, a tenant may run what only reads its own files, and what a person has approved.
             if own.sandbox == "tenants" and (risk == "low" or risk in own.gated):
-                return command
+                return command, b""
             raise
 
     async def _plan(
@@ -219,7 +227,7 @@ def _load(name: str, root: Path) -> BashPolicy | None:
     return policy
 
 
-@plugin(requires=["tools", "events"], per_run=["roots", "policy", "approval", "pass_env", "sandbox"])
+@plugin(requires=["tools", "events"], per_run=["roots", "policy", "approval", "pass_env", "sandbox", "tenant_network"])
 def bash(ctx: Context, config: Config) -> None:
     shell = Shell(ctx, config)
     ctx.on_stop(shell.processes.stop)

@@ -71,9 +71,9 @@ class Processes:
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Ending], socket.socket] = {}
 
-    async def run(self, command: BashCommand) -> Ending:
+    async def run(self, command: BashCommand, handed: bytes) -> Ending:
         ours, theirs = socket.socketpair()
-        task = asyncio.create_task(_supervise(command, ours, theirs))
+        task = asyncio.create_task(_supervise(command, handed, ours, theirs))
         self._running[task] = ours
         task.add_done_callback(self._running.pop)
         try:
@@ -100,9 +100,11 @@ async def _within(seconds: float, event: asyncio.Event) -> bool:
     return event.is_set()
 
 
-async def _supervise(command: BashCommand, ours: socket.socket, theirs: socket.socket) -> Ending:
+async def _supervise(command: BashCommand, handed: bytes, ours: socket.socket, theirs: socket.socket) -> Ending:
     loop = asyncio.get_running_loop()
-    order = json.dumps({"args": command.argv, "cwd": str(command.cwd), "env": dict(command.env)})
+    order = json.dumps(
+        {"args": command.argv, "cwd": str(command.cwd), "env": dict(command.env), "handed": handed.hex()}
+    )
     script = (sys.executable, "-I", "-S", "-Xutf8", str(Path(__file__).with_name("supervisor.py")))
     # Some builds of Python cannot start without this variable.
     env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}

@@ -10,6 +10,8 @@ from pathlib import Path
 from par_host import BashCommand, ParError
 from par_host.toolkit import Workspace
 from par_plugins.bash.process import Processes
+from par_plugins.bash.sockets import FILTER
+from par_plugins.bash.supervisor import HANDED
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix", "/run/systemd/resolve")
 """All that a tenant sees of the machine, apart from the folders on PATH."""
@@ -17,15 +19,17 @@ UNSEARCHED = (".git", "node_modules", ".venv", "__pycache__")
 
 
 class Bubblewrap:
-    def __init__(self, home: Path, processes: Processes, *, writable: bool, network: bool) -> None:
+    def __init__(self, home: Path, processes: Processes, *, writable: bool, network: bool, sockets: bool) -> None:
         self._home, self._processes = home.resolve(), processes
         self._writable, self._network = writable, network
+        self._filter = b"" if sockets else FILTER
         self._program: str | None = None
 
-    async def confine(self, workspace: Workspace, command: BashCommand) -> BashCommand:
+    async def confine(self, workspace: Workspace, command: BashCommand) -> tuple[BashCommand, bytes]:
+        """The command to run, and the bytes to hand it."""
         self._program = self._program or await self._find(workspace, command)
         options = await asyncio.to_thread(self._options, workspace, command)
-        return replace(command, argv=(self._program, *options, *command.argv))
+        return replace(command, argv=(self._program, *options, *command.argv)), self._filter
 
     async def _find(self, workspace: Workspace, command: BashCommand) -> str:
         """Try it once, since its own failure would look like a command's."""
@@ -35,13 +39,15 @@ class Bubblewrap:
         if any(program.startswith(os.path.join(root, "")) for root in workspace.roots):
             raise _unusable(f"{program} is inside the workspace, where it could be replaced")
         argv = (program, *await asyncio.to_thread(self._options, workspace, command), "/bin/sh", "-c", ":")
-        trial = await self._processes.run(replace(command, argv=argv, timeout=30))
+        trial = await self._processes.run(replace(command, argv=argv, timeout=30), self._filter)
         if trial.exit_code != 0:
             raise _unusable(trial.stderr.strip().rstrip(".")[:500] or "`bwrap` failed")
         return program
 
     def _options(self, workspace: Workspace, command: BashCommand) -> list[str]:
         options = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL", *["--share-net"] * self._network]
+        if self._filter:
+            options += ["--seccomp", str(HANDED)]
         # A mount covers those above it, so they are made from the top down.
         for path, kind in sorted(self._mounts(workspace, command).items()):
             if kind == "empty":

@@ -13,6 +13,8 @@ import threading
 from contextlib import suppress
 
 PR_SET_CHILD_SUBREAPER = 36
+HANDED = 9
+"""The descriptor from which a command reads the few bytes that are handed to it."""
 
 
 def adopt_orphans() -> None:
@@ -46,6 +48,11 @@ def main() -> None:
         order = json.loads(line.readline())
     adopt_orphans()
     try:
+        if handed := bytes.fromhex(order.pop("handed")):
+            outlet, inlet = os.pipe()
+            os.write(inlet, handed)
+            os.close(inlet)
+            order["pass_fds"] = [os.dup2(outlet, HANDED)]
         child = subprocess.Popen(**order, stdin=subprocess.DEVNULL, process_group=0)
     except (OSError, ValueError) as error:
         tell(error=str(error))
