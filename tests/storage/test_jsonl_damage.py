@@ -1,5 +1,6 @@
 """`jsonl` files that were torn, damaged or edited."""
 
+import asyncio
 import json
 from codecs import BOM_UTF8
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from par_host import ALL_SCOPES, Host, ParError, SessionHeader
 from par_host.testing.storage.harness import batch, contents, create, listed, opened, refused, state, take
+from support.cli import par
 
 JSONL = {"use": "jsonl"}
 FILE = Path(".par/sessions/s.session.jsonl")
@@ -58,6 +60,48 @@ async def test_a_cut_at_any_byte_is_hidden_until_a_writer_mends_it(storage):
         await append(storage, 2, "next")
         assert FILE.read_bytes().startswith(kept)
         assert [json.loads(line)["text"] for line in lines()[3:]] == ["next"]
+
+
+async def test_a_torn_end_is_named_once_and_kept_until_the_session_is_deleted(storage, caplog):
+    FILE.write_bytes(FILE.read_bytes()[:-9])
+    dropped, aside = b"".join(lines()[3:]), FILE.with_name("s.torn")
+    for _ in range(2):
+        assert (await state(storage, "s")).seq == 2
+    [warning] = caplog.messages
+    assert "'s' of the scope 'ana' has a torn end from seq 2" in warning
+    await append(storage, 2, "next")
+    assert aside.read_bytes().split() == dropped.split() and str(aside) in caplog.messages[-1]
+    FILE.write_bytes(FILE.read_bytes()[:-2])
+    dropped += b"\n" + lines()[-1]
+    await append(storage, 2, "again")
+    assert aside.read_bytes().split() == dropped.split()
+    await storage.delete(await take(storage, "s"))
+    assert not [path for path in FILE.parent.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+async def test_a_torn_end_that_cannot_be_kept_is_not_cut(storage):
+    FILE.write_bytes(torn := FILE.read_bytes()[:-9])
+    FILE.with_name("s.torn").mkdir()
+    with refused("storage_failure", "The end has nowhere to go."):
+        await append(storage, 2, "next")
+    assert FILE.read_bytes() == torn
+
+
+def test_the_verify_command_names_a_torn_end():
+    async def write():
+        async with Host.from_dict({"services": {"session_storage": JSONL}}) as host:
+            session = await host.sessions.create(id="chat")
+            for _ in range(2):
+                session.append("app/note", {})
+                await host.sessions.flush(session)
+
+    asyncio.run(write())
+    Path("compose.toml").write_text('[services.session_storage]\nuse = "jsonl"')
+    assert "torn" not in par("sessions", "verify").err
+    [file] = FILE.parent.glob("*.jsonl")
+    file.write_bytes(file.read_bytes()[:-9])
+    ran = par("sessions", "verify")
+    assert ran.code == 0 and "'chat' of the scope 'default' has a torn end from seq 1" in ran.err
 
 
 async def test_an_empty_batch_leaves_the_mending_to_the_next(storage):
@@ -132,12 +176,13 @@ async def test_bisection_steps_over_damage(storage):
         lambda data: BOM_UTF8 + data.replace(b"\n", b"\r\n\r\n").rstrip(),
     ],
 )
-async def test_a_file_saved_by_an_editor_reads_like_a_clean_one(storage, save):
+async def test_a_file_saved_by_an_editor_reads_like_a_clean_one(storage, save, caplog):
     before = await state(storage, "s")
     FILE.write_bytes(save(FILE.read_bytes()))
     assert await storage.list() == [await storage.stat("s")] == [before]
     await append(storage, 5, "next")
     assert await contents(storage, "s") == [*RECORDS, "next"]
+    assert not caplog.messages and not FILE.with_name("s.torn").exists()
 
 
 @pytest.mark.parametrize("name", ["t", "会" * 256], ids=["short", "long"])

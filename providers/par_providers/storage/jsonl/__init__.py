@@ -28,7 +28,7 @@ from par_host import (
 from par_host.toolkit import FileLeases, GroupCommit, SignalHub
 from par_providers.storage.jsonl.listing import Listing
 from par_providers.storage.jsonl.names import file_name
-from par_providers.storage.jsonl.reading import LogFile, inspect
+from par_providers.storage.jsonl.reading import LogFile, inspect, report_torn
 from par_providers.storage.jsonl.writing import Change, Mark, Writer, upgrade
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class JsonlStorage:
         self._writer, self._listing = Writer(folder), Listing(folder)
         self._commits = GroupCommit(self._commit)
         self._marks: dict[str, Mark] = {}  # of leased sessions only
+        self._torn: set[str] = set()  # the revisions after which a torn end has been reported
         self._upgraded = self._prepared = self._closed = False
         # Apart, so that a read waits for no sync, no listing, and nobody else's work in the loop's own threads.
         self._writers = ThreadPoolExecutor(_LANES, "par-jsonl-write")
@@ -60,7 +61,14 @@ class JsonlStorage:
         return f"jsonl:{self._folder}"
 
     async def stat(self, session_id: str) -> StoredSession | None:
-        return await self._inspect(session_id, lambda file: file.stat()[0])
+        def look(file: LogFile) -> StoredSession:
+            stored, tail = file.stat()
+            if tail.is_torn and stored.revision not in self._torn and not file.is_growing():
+                self._torn.add(stored.revision)
+                report_torn(stored, "is not read, unless a writer is about to finish it")
+            return stored
+
+        return await self._inspect(session_id, look)
 
     async def read(self, session_id: str, start: int, stop: int) -> Sequence[str]:
         check_counts(start=start, stop=stop)

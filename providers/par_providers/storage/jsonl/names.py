@@ -31,6 +31,11 @@ def spare_name(name: str) -> str:
     return name.removesuffix(SUFFIX) + ".id"
 
 
+def torn_name(name: str) -> str:
+    """The file that keeps what writers have cut off the session's."""
+    return name.removesuffix(SUFFIX) + ".torn"
+
+
 def id_of(name: str, claimed: str | None = None) -> str | None:
     """The id that is stored under this name, if any is. A shortened name can only confirm a claim."""
     session_id = unquote(name.removesuffix(SUFFIX)) if claimed is None else claimed

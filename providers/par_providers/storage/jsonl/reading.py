@@ -1,6 +1,7 @@
 """Reading one session's file, and no more of it than is needed. Everything here blocks, and nothing writes."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from par_host import UNKNOWN_SCOPE, ParError, SessionHeader, StoredSession
 from par_providers.storage.jsonl import lines
 from par_providers.storage.jsonl.lines import HEADER, Commit
 
+logger = logging.getLogger("par_host.sessions")
 T = TypeVar("T")
 BINARY = getattr(os, "O_BINARY", 0)
 _BLOCK = 8192
@@ -28,6 +30,8 @@ class Tail:
     tidy: bool
     """One newline follows, and nothing else."""
     damaged_at: int | None
+    is_torn: bool = False
+    """Part of a batch follows."""
 
 
 class LogFile:
@@ -90,6 +94,12 @@ class LogFile:
             raise self._damage(tail.damaged_at, "its last batch cannot be read")
         return records
 
+    def after(self, tail: Tail) -> bytes:
+        return b"\n".join(text for _, text in self._forwards(tail.end))
+
+    def is_growing(self) -> bool:
+        return os.fstat(self._descriptor).st_size != self._size
+
     def _check_format(self) -> None:
         if (version := lines.version_of(self._first_line()) or 0) > lines.FORMAT:
             raise ParError(
@@ -112,13 +122,14 @@ class LogFile:
         """After the last commit, a torn write leaves the next records in order and then part of a line, no more."""
         commit, end, tidy = None, 0, False
         highest = lowest = None  # of the intact lines seen
-        damaged, lost = False, 0
+        damaged, lost, seen = False, 0, 0
         for offset, raw in self._backwards():
             unended = offset + len(raw) == self._size
             if unended:
                 raw = raw.rstrip(b"\0")  # a power cut can leave the new length without the new bytes
             if not (text := lines.trim(raw)):
                 continue
+            seen += 1
             if (line := lines.parse(text)) is None:
                 damaged |= not (unended and lines.is_unfinished(raw))
                 lost += highest is None and lines.begins_record(text)
@@ -129,7 +140,7 @@ class LogFile:
                 end = offset + len(raw.rstrip())
                 tidy = not unended and end + 1 == self._size
                 if not damaged:
-                    return Tail(line.seq + 1, commit, end, tidy, None)
+                    return Tail(line.seq + 1, commit, end, tidy, None, seen > 1)
                 break
         # Creation is atomic, so a file with no commit at all is damaged too.
         intact = 0 if highest is None else highest + 1
@@ -197,6 +208,18 @@ class LogFile:
             remedy="Copy what is readable with `par sessions verify --salvage`, or restore it from a backup.",
             details={"session_id": self._id, "seq": seq},
         )
+
+
+def report_torn(stored: StoredSession, outcome: str) -> None:
+    """Nothing that the store keeps tells a write that was never acknowledged from the loss of some that were."""
+    logger.warning(
+        "The session %r of the scope %r has a torn end from seq %d, which %s. A crash during a write leaves one, "
+        "and loses nothing. If the file was copied or restored, it was cut short: restore it again.",
+        stored.header.name or stored.header.id,
+        stored.header.scope,
+        stored.seq,
+        outcome,
+    )
 
 
 def inspect(path: str, session_id: str, look: Callable[[LogFile], T]) -> T | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from par_host import ParError, RecordBatch, SessionHeader, capabilities
 from par_providers.storage.jsonl import lines, names
 from par_providers.storage.jsonl.children import Children, sync_folder
-from par_providers.storage.jsonl.reading import BINARY, LogFile, inspect
+from par_providers.storage.jsonl.reading import BINARY, LogFile, inspect, report_torn
 
 
 class Mark(NamedTuple):
@@ -147,7 +147,8 @@ class Writer:
         try:
             found, tail = os.fstat(descriptor), None
             if mark is None or (mark.inode, mark.size) != (found.st_ino, found.st_size):
-                stored, tail = LogFile(batch.header.id, descriptor, found.st_size).stat()
+                file = LogFile(batch.header.id, descriptor, found.st_size)
+                stored, tail = file.stat()
                 mark = Mark(found.st_ino, found.st_size, stored.seq, stored.revision)
             if conflict := batch.conflict(mark.seq):
                 raise conflict
@@ -156,6 +157,8 @@ class Writer:
             revision = os.urandom(12).hex()
             size, data = mark.size, lines.encode(batch, revision)
             if tail and not tail.tidy:
+                if tail.is_torn:
+                    report_torn(stored, f"is moved to {self._set_aside(name, file.after(tail))}")
                 size, data = tail.end, b"\n" + data
                 _cut(descriptor, size)
             if (wakes := batch.wake_at is not None) and not mark.is_flagged:
@@ -173,12 +176,23 @@ class Writer:
         finally:
             os.close(descriptor)
 
+    def _set_aside(self, name: str, torn: bytes) -> Path:
+        path = self._folder / names.torn_name(name)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | BINARY, 0o600)
+        try:
+            _write(descriptor, torn + b"\n")
+        finally:
+            os.close(descriptor)
+        sync_folder(self._folder)
+        return path
+
     def _remove(self, session_id: str) -> None:
         name, header = names.file_name(session_id), None
         with suppress(OSError):
             header = inspect(str(self._folder / name), session_id, LogFile.claimed_header)
         if names.is_shortened(name):
             (self._folder / names.spare_name(name)).unlink(missing_ok=True)
+        (self._folder / names.torn_name(name)).unlink(missing_ok=True)
         (self._folder / name).unlink(missing_ok=True)
         self.children.discard(name, header)
         (self._waking / name).unlink(missing_ok=True)
