@@ -92,6 +92,7 @@ class Run:
         """Why its last events could not be stored, if so."""
         self.has_attempts = False
         """Whether its log has recoveries that no progress has followed."""
+        self.has_progressed = False
         self.begun: asyncio.Event | None = None
         self.shown: deque[Shown] = deque(maxlen=MAX_SHOWN)
         self.emitted = self.step_begins = 0
@@ -148,6 +149,7 @@ class Run:
             self.listener(self, None)
 
     def progressed(self) -> None:
+        self.has_progressed = True
         if self.has_attempts and not self.has_ended:
             self.has_attempts = False
             self.session.append("worker/progressed", {})

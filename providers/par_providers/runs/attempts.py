@@ -1,4 +1,4 @@
-"""The count of a run's recoveries, so that one which kills its worker, or cannot write, comes to an end."""
+"""The count of a run's recoveries, and of the time that it is put off, so that every run comes to an end."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,9 @@ from par_host import LogicalSession, ParError, now_ms
 MAX_IN_A_ROW, MAX_IN_ALL = 5, 25
 SUSPECT_FROM = 3
 """From this attempt on, a worker takes one such run at a time, which spares those that only shared its process."""
+_DAY, _MAX_DAYS = 86_400_000, 30
+MAX_STALLED = _MAX_DAYS * _DAY
+"""Far longer than a deploy or a rollback, during which a run must not be lost."""
 _PAGE = 256
 
 
@@ -55,3 +58,21 @@ class Attempts:
     def record(self, session: LogicalSession) -> None:
         more = not self.was_released
         session.append("worker/attempt", {name: count + more for name, count in self.counts.items()})
+
+
+async def stalled_for(session: LogicalSession, seq: int) -> int:
+    """For how many milliseconds the run had been put off, with nothing between, when its log had this length."""
+    last = await session.event_at(seq - 1)
+    if last is None or last.type != "worker/postponed" or "stalled" not in last.data:
+        return 0
+    # A long time without any worker says little about what the workers lack.
+    return int(last.data["stalled"]) + min(max(now_ms() - last.time, 0), _DAY)
+
+
+def stalled(cause: ParError) -> ParError:
+    return ParError(
+        f"No worker could continue the run for {_MAX_DAYS} days: {cause.message}",
+        category="internal",
+        code="run_stalled",
+        remedy="Mend that. Then resume a turn, or start other work anew.",
+    )

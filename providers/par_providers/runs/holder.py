@@ -22,7 +22,7 @@ from par_providers.runs.active import (
     key_of,
     logger,
 )
-from par_providers.runs.attempts import SUSPECT_FROM, Attempts
+from par_providers.runs.attempts import MAX_STALLED, SUSPECT_FROM, Attempts, stalled, stalled_for
 from par_providers.runs.inbox import Inbox
 from par_providers.runs.live import Live
 
@@ -128,12 +128,24 @@ class Holder:
                 # A host that refuses the run, or lacks something that it needs, has made no attempt.
                 is_refusal = (failure is error and session.seq == seq) or failure.code.startswith(_LACKING)
                 counts = before.counts if run.has_attempts and is_refusal else {}
-                session.append("worker/postponed", {"code": failure.code, **counts}, wake_at=_later(session))
+                await self._put_off(run, failure, counts)
         else:
             if session.seq == seq and is_due(session):  # There was nothing to do.
                 session.append("worker/done", {}, status=session.status or "completed")
             elif run.has_attempts and session.status == "waiting":
                 session.append("worker/progressed", {})
+
+    async def _put_off(self, run: Run, failure: ParError, counts: dict[str, int]) -> None:
+        session = run.session
+        waited = 0 if run.has_progressed else await stalled_for(session, run.held_seq)
+        if waited >= MAX_STALLED:
+            logger.error("The run %r is given up: %s", session.id, reason := stalled(failure))
+            await _unless_refused(self.abandon(session, reason))
+            if session.status not in FINISHED:  # A task that has not begun cannot fail.
+                await _unless_refused(self.abandon(session, cancelled()))
+        if is_due(session):
+            facts = {"code": failure.code, "stalled": waited, **counts}
+            session.append("worker/postponed", facts, wake_at=_later(session))
 
     async def _advance(self, run: Run, kind: Kind) -> Any:
         session, key = run.session, key_of(run.session.header)
