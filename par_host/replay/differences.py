@@ -67,6 +67,11 @@ def _effect(event: SessionEvent) -> str | None:
         return _json([event.surface_intent == "append", lines, data.get("source"), repr(usage_of(data))])
     if event.type in ("turn/start", "request/header", "tool/call") or event.type.startswith("worker/"):
         return None
+    if event.type == "turn/resume":  # without who resumed it, and how
+        data = {name: value for name, value in data.items() if name not in ("attended", "deps", "results")}
+    if event.type == "turn/wait":  # without ids
+        calls = [[each["name"], each["arguments"]] for each in data.get("client_calls", ())]
+        return _json([event.type, bool(data.get("approvals")), calls])
     return _json([event.type, data])
 
 

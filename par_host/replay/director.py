@@ -2,12 +2,24 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from par_host import Context, Host, ModelRequest, ModelResponse, ParError, Replace, ToolRequest, ToolResult, Turn
+from par_host import (
+    Approval,
+    Context,
+    Host,
+    ModelRequest,
+    ModelResponse,
+    ParError,
+    Replace,
+    SessionEvent,
+    ToolRequest,
+    ToolResult,
+    Turn,
+)
 from par_host.replay.differences import Comparison, Difference, lacking, same_effects
 from par_host.replay.player import Player
 from par_host.replay.recording import Recording, Said, Stretch, usage_of
@@ -21,6 +33,8 @@ class Director:
     def __init__(self, recording: Recording, arguments: Mapping[str, Any], *, stand_in: bool) -> None:
         self._recording, self._arguments, self._stand_in = recording, arguments, stand_in
         self._take: _Take | None = None
+        self._ids: dict[str, str] = {}
+        """Today's id for each recorded call that today's log has made anew."""
         self.matched = 0
         self.notes: dict[str, None] = {}
 
@@ -50,7 +64,7 @@ class Director:
         previous, comparison = None, Comparison()
         for stretch in self._recording.stretches:
             await self._set_history(host, previous, stretch)
-            self._take = take = _Take(host, self._recording, stretch, comparison, self.notes)
+            self._take = take = _Take(host, self._recording, stretch, comparison, self.notes, self._ids)
             with self._tools(host, previous, stretch):
                 difference = await take.run(self._arguments)
             self.matched += take.player.played
@@ -64,6 +78,7 @@ class Director:
         header = self._recording.header
         kept = await self._kept(host, previous, stretch) if previous else 0
         if previous and not kept:
+            self._ids.clear()
             await host.sessions.delete(header.id, scope=header.scope)
         async with host.sessions.exclusive(header.id, scope=header.scope, create=True) as session:
             while session.seq < kept:  # Each run begins at its recorded seq, although no tool logs a call.
@@ -72,20 +87,24 @@ class Director:
                 # No tool runs, so a resume needs neither the deps nor the application's hooks.
                 data = self._recording.data_of(event)
                 data = {**data, "deps": False, "hooks": []} if event.type == "turn/start" else data
-                session.append(event.type, data, event.surface_intent)
+                session.append(event.type, _with_ids(data, self._ids), event.surface_intent)
 
     async def _kept(self, host: Host, previous: Stretch, stretch: Stretch) -> int:
         """For how many recorded events today's log can stand, after the previous run: all to its end, or none."""
         header, start = self._recording.header, previous.first.seq
-        if not previous.completed or stretch.first.type == "turn/resume" or "regenerates" in stretch.call:
+        is_settled = previous.wait or (previous.completed and stretch.first.type == "turn/start")
+        if not is_settled or (stretch.first.type == "turn/start" and "regenerates" in stretch.call):
             return 0
         events = self._recording.events[start : stretch.first.seq]
-        length = next(count for count, event in enumerate(events, 1) if event.type == "turn/end")
+        length = next(count for count, event in enumerate(events, 1) if event.type in ("turn/end", "turn/wait"))
         # These name earlier messages by their seqs, which may differ today.
         if any(isinstance(each.surface_intent, Replace) or each.type == "session/rewound" for each in events[length:]):
             return 0
         today = await host.sessions.read(header.id, start, scope=header.scope)
-        return start + length if len(today) <= length and same_effects(events[:length], today) else 0
+        if len(today) > length or not same_effects(events[:length], today):
+            return 0
+        self._ids.update(zip(_call_ids(events[:length]), _call_ids(today), strict=True))
+        return start + length
 
     @contextmanager
     def _tools(self, host: Host, previous: Stretch | None, stretch: Stretch) -> Iterator[None]:
@@ -113,10 +132,17 @@ class _Take:
     """One run."""
 
     def __init__(
-        self, host: Host, recording: Recording, stretch: Stretch, comparison: Comparison, notes: dict[str, None]
+        self,
+        host: Host,
+        recording: Recording,
+        stretch: Stretch,
+        comparison: Comparison,
+        notes: dict[str, None],
+        ids: dict[str, str],
     ) -> None:
         self._host, self._id, self._scope, self._notes = host, recording.header.id, recording.header.scope, notes
-        self._loaded = recording.loaded
+        self._loaded, self._events, self._ids = recording.loaded, recording.events, ids
+        self._recorded_ids = {ids.get(id, id): id for id in stretch.results}
         self.stretch, self.player = stretch, Player(stretch.exchanges, comparison)
         self._said: deque[Said] = deque()
         self._cued = self._logged = -1
@@ -138,11 +164,10 @@ class _Take:
         first = self.stretch.first
         arguments = {name: first.data[name] for name in ("model", "settings") if name in first.data} | arguments
         if first.type == "turn/resume":
-            waits = [
-                each for each in await self._host.sessions.read(self._id, scope=self._scope) if each.type == "turn/wait"
-            ]
-            asked = [each["id"] for wait in waits[-1:] for each in wait.data.get("client_calls", ())]
-            given = {id: "" for id in asked if id in self.stretch.results}  # The hook has the recorded ones.
+            earlier = (self._events[seq] for seq in reversed(range(first.seq)))
+            wait = next(each for each in earlier if each.type in ("turn/wait", "turn/start"))
+            asked = [each["id"] for each in _with_ids(wait.data, self._ids).get("client_calls", ())]
+            given = {id: "" for id in asked if id in self._recorded_ids}  # The hook has the recorded ones.
             arguments |= {"tool_results": given} if given else {}
             await agents.resume(self._id, **arguments)
             return
@@ -210,18 +235,37 @@ class _Take:
         session, played = call.run.session, self.player.played
         if not session or all(call.id != pending.id for pending in session.surface.pending):
             return None
-        if self.player.next and self._logged != played:
+        wait = None if self.player.next else self.stretch.wait
+        if self._logged != played:
             self._logged = played
-            for event in self.player.next.lead.effects:
+            spent = [*wait.effects, *wait.spending] if wait else []
+            for event in self.player.next.lead.effects if self.player.next else spent:
                 session.append(event.type, event.data)
-        id = call.id  # as recorded, until this run has made calls of its own
+        id = self._recorded_ids.get(call.id, call.id)  # until this run has made calls of its own
         if played:
             asked = next(message.tool_calls for message in reversed(session.surface.messages) if message.tool_calls)
             recorded = self.stretch.exchanges[played - 1].response.message.tool_calls
             id = recorded[[each.id for each in asked].index(call.id)].id
         await self._steer()
-        data = self.stretch.results.get(id)
-        if not data:
-            return None
+        if not (data := self.stretch.results.get(id)):
+            # Today's run waits as the recorded one did, so that its log can be kept. Nobody is asked.
+            approval = Approval(call.id, self._scope, self._id, call.name, call.arguments, "", (), 0, None)
+            return ToolResult("", waiting_for=(approval,)) if wait else None
         files = tuple(self._loaded(data.get("files", ())))
         return ToolResult(data["content"], data.get("is_error", False), data.get("code"), usage_of(data), files=files)
+
+
+def _call_ids(events: Sequence[SessionEvent]) -> list[str]:
+    answers = (event for event in events if event.type == "assistant/message")
+    return [call["id"] for answer in answers for call in answer.data.get("tool_calls", ())]
+
+
+def _with_ids(data: dict[str, Any], ids: Mapping[str, str]) -> dict[str, Any]:
+    if isinstance(id := data.get("call_id"), str):
+        return {**data, "call_id": ids.get(id, id)}
+    if "client_calls" in data and "approvals" in data:
+        return {
+            **data,
+            "client_calls": [{**each, "id": ids.get(each["id"], each["id"])} for each in data["client_calls"]],
+        }
+    return data

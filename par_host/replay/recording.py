@@ -81,6 +81,8 @@ class Stretch:
     exchanges: list[Exchange] = field(default_factory=list)
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
     completed: bool = False
+    wait: Lead | None = None
+    """What happened after its last answer, if it ended by waiting."""
 
 
 class Recording:
@@ -167,6 +169,7 @@ def _stretches(events: Sequence[SessionEvent]) -> list[Stretch]:
         elif stretch is None:
             pass  # what lies between runs is history for the next
         elif kind in ("turn/end", "turn/wait"):
+            stretch.wait = lead if kind == "turn/wait" else None
             stretch.completed, stretch = data.get("status") == "completed", None
         elif request := requests.answered_by(event):
             message, step = message_of(event), step + 1

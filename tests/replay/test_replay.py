@@ -316,6 +316,23 @@ def test_a_calls_model_and_settings_and_a_note_of_the_time_replay():
     assert par("replay", "s", "--json").json["matched"] == 3
 
 
+def counting(applied):
+    """A setup that notes the type of each event that a session is given."""
+
+    class Counting:
+        def initial(self, header):
+            return None
+
+        def apply(self, state, event):
+            applied.append(event.type)
+
+    def setup(host):
+        tools(host)
+        host.sessions.register_projection_port(Counting())
+
+    return setup
+
+
 def test_a_long_conversation_is_not_copied_for_each_turn():
     small, applied = {"plugins.compaction.threshold": 900}, []
 
@@ -329,21 +346,38 @@ def test_a_long_conversation_is_not_copied_for_each_turn():
             await ask(host, f"Question {number}")
             await host.conversations.update("s", title=f"Title {number}")
 
-    class Counting:
-        def initial(self, header):
-            return None
-
-        def apply(self, state, event):
-            applied.append(event.type)
-
-    def setup(host):
-        tools(host)
-        host.sessions.register_projection_port(Counting())
-
     record(talk, *[reply] * 100, overrides=small)
     assert "turn/usage" in Path("s.jsonl").read_text()
-    assert replayed(small, setup).matched == 24
+    assert replayed(small, counting(applied)).matched == 24
     assert (applied.count("turn/start"), applied.count("session/title")) == (12, 11)
+
+
+@pytest.mark.parametrize("wait", ["one", "two", "sub-agent", "client", "cancelled"])
+def test_a_conversation_is_not_copied_for_each_wait(wait):
+    applied, expert = [], {"agents.expert.tools": ["pay"]}
+    pick = {"name": "pick", "description": "Ask.", "parameters": {"type": "object", "properties": {}}}
+    steps = {
+        "one": [[call("look"), call("pay")], "Done"],
+        "two": [[call("pay"), call("pay")], call("pay"), "Done"],
+        "sub-agent": [call("expert", input="Pay."), call("pay"), "Paid", "Done"],
+        "client": [[call("pick"), call("pay")], "Done"],
+        "cancelled": [call("pay")],
+    }[wait]
+
+    async def talk(host):
+        for number in range(4):
+            result = await ask(host, f"Question {number}", client_tools=[pick])
+            if wait == "cancelled":
+                await host.agents.cancel("s")
+                continue
+            while result.status == "waiting":
+                await host.approvals.decide(result.approvals[0].id, approve=bool(number), by="ana")
+                results = {each.id: f"Picked {number}" for each in result.client_calls}
+                result = await host.agents.resume("s", tool_results=results)
+
+    record(talk, *steps * 4, overrides=expert)
+    report = replayed(expert, counting(applied))
+    assert (report.difference, report.matched, applied.count("turn/start")) == (None, report.requests, 4)
 
 
 def test_what_a_plugin_logs_today_is_no_part_of_the_next_turns_history():
@@ -359,11 +393,13 @@ def test_what_a_plugin_logs_today_is_no_part_of_the_next_turns_history():
             step.session.append("diary/entry", {"day": day})
 
     async def talk(host):
-        for _ in range(3):
-            await ask(host)
+        for _ in range(2):
+            for approval in (await ask(host)).approvals:
+                await host.approvals.decide(approval.id, approve=True, by="ana")
+                await host.agents.resume("s")
 
     day, mounted = "then", {"plugins.diarist.use": diarist}
-    record(talk, "One", "Two", "Three", overrides=mounted)
+    record(talk, "One", call("pay"), "Three", overrides=mounted)
     day = "today"
     assert replayed(mounted, tools).matched == 3
     assert found[3:] == [[], ["then"], ["then", "then"]]
