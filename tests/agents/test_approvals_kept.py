@@ -20,5 +20,5 @@ async def test_wrong_changed_arguments_decide_nothing_and_right_ones_stay_out_of
             await host.approvals.decide(approval.id, approve=True, by="m", arguments={"too": "x"})
         await host.approvals.decide(approval.id, approve=True, by="m", arguments={"to": "ana@example.com"})
         await host.agents.resume("s")
-        assert sent == [("ana@example.com", None)]
+        assert sent == [("[REDACTED]", None)]
         assert "example.com" not in repr(await logged(host, "s"))

@@ -99,7 +99,7 @@ async def test_no_wrapper_can_swallow_a_wait_and_nothing_is_logged_or_shown():
         (None, {}, [500], '{"amount":500}]\n500'),
         ({"amount": 7}, {}, [7], '{"amount":7}]\n7'),
         ({"amount": 7}, {"output_schema": int}, [7], "amount]\n7"),
-        ({"amount": "x"}, {}, [], '{"amount":"x"}]\nInvalid arguments.'),
+        ({"amount": "x"}, {}, [], "amount]\nInvalid arguments."),
     ],
 )
 async def test_what_runs_is_what_was_recorded_whatever_the_policy_now_says(changed, settings, paid, content):

@@ -9,7 +9,18 @@ from functools import partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from par_host import ApprovalPolicy, Event, Image, ParError, RunContext, ToolContext, ToolRequest, ToolResult, Usage
+from par_host import (
+    Approval,
+    ApprovalPolicy,
+    Event,
+    Image,
+    ParError,
+    RunContext,
+    ToolContext,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
 from par_host.testing.agents.rig import (
     ANNOUNCED,
     ERRORS,
@@ -114,7 +125,7 @@ class CallTests(ServiceContract):
             return first
 
         async def large(call: ToolRequest) -> Any:
-            return {1: False, 2: None, 500: ApprovalPolicy(prompt="Large", expires_in=60)}[call.arguments["a"]]
+            return {1: False, 2: None, 7: True, 500: ApprovalPolicy(prompt="Large", expires_in=60)}[call.arguments["a"]]
 
         work, shown = Work(), list[Any]()
         async with rig.host(hooks=[wrap_tool_call]) as host:
@@ -139,6 +150,24 @@ class CallTests(ServiceContract):
             await call(call_id="yes")
             await host.tools.call("add", {"a": 1})
         same(work.added, [(7, 0), (1, 0)], "the runs")
+
+    @promises(APPROVED)
+    async def test_changed_arguments_pass_the_hooks_and_the_policy(self, rig: Rig) -> None:
+        async def wrap_tool_call(call: ToolRequest, call_next: Any) -> Any:
+            call.arguments["a"] = min(call.arguments["a"], 9)
+            return ToolResult("No.", True, "refused") if call.arguments["a"] == 2 else await call_next(call)
+
+        async def change(approval: Approval) -> None:
+            await host.approvals.decide(approval.id, approve=True, by="ana", arguments={"a": int(approval.call_id)})
+
+        work, policies = Work(), {1: ApprovalPolicy(), 4: ApprovalPolicy(["manager"]), 9: ApprovalPolicy()}
+        async with rig.host(hooks=[wrap_tool_call]) as host:
+            host.approvals.add_handler(change)
+            host.tools.register(work.add, approval=lambda call: policies[call.arguments["a"]])
+            run = RunContext(await host.sessions.create())
+            codes = [(await host.tools.call("add", {"a": 1}, run=run, call_id=a)).code for a in ("2", "3", "4", "50")]
+        same(codes, ["refused", "approval_failed", "approval_mismatch", None], "the results")
+        same(work.added, [(9, 0)], "the runs")
 
     @promises(APPROVED)
     async def test_with_no_approvals_service_a_call_that_needs_one_is_refused(self, rig: Rig) -> None:

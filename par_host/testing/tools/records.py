@@ -68,10 +68,10 @@ class RecordTests(ServiceContract):
 
     @promises(VALID)
     async def test_only_a_model_is_told_of_changed_arguments_and_through_the_hooks(self, rig: Rig) -> None:
-        by_model = []
+        by_model = {}
 
         async def wrap_tool_call(call: ToolRequest, call_next: Any) -> Any:
-            by_model.append(call.by_model)
+            by_model[call.id] = call.by_model
             return replace(result := await call_next(call), content=result.content.replace("secret", "***"))
 
         async with rig.host(hooks=[wrap_tool_call]) as host:
@@ -87,7 +87,11 @@ class RecordTests(ServiceContract):
             run = RunContext(session := logs.add(await host.sessions.create(), logs.asks("typed")))
             typed = await host.tools.call("typed", {"word": ""}, run=run, call_id="typed")
             events = await session.snapshot_events()
-        same((direct.content, direct.is_json, by_model[:2]), ("[6]", True, [False, True]), "the value, and who called")
+        same(
+            (direct.content, direct.is_json, [*by_model.values()][:2]),
+            ("[6]", True, [False, True]),
+            "the value, and who called",
+        )
         assert '"***"' in asked.content and asked.content.endswith("[6]"), f"the model is told {asked.content!r}"
         assert "secret" not in repr(events) and typed.content.endswith("\n[6]"), f"{typed} was logged as {events}"
 

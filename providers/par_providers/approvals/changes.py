@@ -1,6 +1,7 @@
 """Telling which of a workflow run's many approvals have changed, without reading each.
 
 A change is first noted in one session beside the run. A host keeps the approvals it has read, and follows that log.
+A run of any kind also notes there each approval that is asked in a session which does not descend from its own.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from par_host import Approval, ParError, SessionEvent, SessionHeader, SessionService
+from par_host import ParError, SessionEvent, SessionHeader, SessionService
 from par_providers.approvals.record import Record
 
 KIND = "approval_changes"
@@ -35,16 +36,26 @@ class Changes:
         approval = record.logged
         if approval.session_id == record.asked_in:  # In a workflow it is a step that asks, and never the run.
             return
-        if (run := await self._run_of(approval)) and run.kind == "workflow":
-            async with self._sessions.exclusive(_log_id(run), create=True, kind=KIND, parent=run) as session:
-                session.append("approval/changing", {"id": approval.id, "seq": record.seq}, status="completed")
-            if session.seq == 1 and await self._run_of(approval) != run:  # The run was deleted meanwhile.
-                with suppress(ParError):
-                    await self._sessions.delete(session.id, scope=run.scope)
+        if (run := await self._header(approval.session_id, approval.scope)) and run.kind == "workflow":
+            await self._append(run, approval.id, record.seq)
 
-    async def _run_of(self, approval: Approval) -> SessionHeader | None:
+    async def note_request(self, id: str, run_id: str, scope: str) -> None:
+        if run := await self._header(run_id, scope):
+            await self._append(run, id, 0)
+
+    async def noted(self, log_id: str, scope: str) -> list[str]:
+        return [event.data["id"] for event in await self._sessions.read(log_id, scope=scope)]
+
+    async def _append(self, run: SessionHeader, id: str, seq: int) -> None:
+        async with self._sessions.exclusive(_log_id(run), create=True, kind=KIND, parent=run) as session:
+            session.append("approval/changing", {"id": id, "seq": seq}, status="completed")
+        if session.seq == 1 and await self._header(run.id, run.scope) != run:  # The run was deleted meanwhile.
+            with suppress(ParError):
+                await self._sessions.delete(session.id, scope=run.scope)
+
+    async def _header(self, id: str, scope: str) -> SessionHeader | None:
         try:
-            return (await self._sessions.tip(approval.session_id, scope=approval.scope)).header
+            return (await self._sessions.tip(id, scope=scope)).header
         except ParError as error:
             if error.code != "session_not_found":
                 raise

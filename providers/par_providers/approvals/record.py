@@ -5,13 +5,23 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
-from par_host import Approval, ApprovalPolicy, ParError, SessionEvent, SessionHeader, ToolRequest, now_ms
+from par_host import Approval, ApprovalPolicy, ParError, RunContext, SessionEvent, SessionHeader, ToolRequest, now_ms
 from par_host.toolkit.json_schema import validator_for
 
 
 def id_of(call_id: str) -> str:
     """Derived, so that asking again after a crash finds the first."""
     return f"apr_{sha256(call_id.encode(errors='backslashreplace')).hexdigest()[:24]}"
+
+
+def is_below_its_run(run: RunContext) -> bool:
+    """Whether its session descends from the outermost one. A child may go on in a session that was there before."""
+    while run.session and run.parent and (above := run.parent.session):
+        header = run.session.header
+        if header.id != above.id and (header.parent != above.id or header.inherited is not None):
+            return False
+        run = run.parent
+    return True
 
 
 def request_data(call: ToolRequest, policies: Sequence[ApprovalPolicy]) -> dict[str, Any]:
@@ -49,6 +59,10 @@ class Record:
     """The tool's schema, as the model was shown it."""
     seq: int = 0
     """The length of its log when it was read."""
+    first_role_lists: Sequence[list[str]] = ()
+    """Before any escalation."""
+    editor_roles: Sequence[str] | None = None
+    """The decider's, if they changed the arguments."""
 
     @property
     def pending(self) -> bool:
@@ -76,7 +90,9 @@ class Record:
                 signed = {"by": data["by"], "reason": data["reason"]}
                 self.logged = replace(self.logged, roles=tuple(data["to"]), confirmation=False, **signed)
             case "approval/decided":
-                self.decision = data
+                self.decision = {key: value for key, value in data.items() if key != "roles"}
+                if data["arguments"] not in (None, self.logged.arguments):
+                    self.editor_roles = data.get("roles", ())
                 self.logged = replace(
                     self.logged,
                     status="approved" if data["approve"] else "rejected",
@@ -108,6 +124,13 @@ class Record:
             message = f"The approval {approval.id!r} was {approval.status}{by} already."
             raise ParError(message, code="already_decided", remedy="The first outcome stands.")
 
+    def covers(self, policy: ApprovalPolicy) -> bool:
+        """Whether the decision meets the policy of the arguments that it changed: as first asked, or by its roles."""
+        needed = {*policy.roles}
+        if self.editor_roles is None or not needed:
+            return True
+        return not needed.isdisjoint(self.editor_roles) or any(map(needed.issuperset, self.first_role_lists))
+
     def check_arguments(self, arguments: dict[str, Any]) -> None:
         """The first decision is final, so a slip in it must be caught before it counts."""
         try:
@@ -138,6 +161,7 @@ def fold(header: SessionHeader, events: Sequence[SessionEvent]) -> Record | None
             **{key: data[key] for key in copied},
         )
         record = Record(approval, data["asked_in"], lists, parameters=data.get("parameters"), seq=len(events))
+        record.first_role_lists = lists
         for event in events[1:]:
             record.apply(event.type, event.data)
     except (KeyError, TypeError) as error:

@@ -28,7 +28,7 @@ from par_host import (
     now_ms,
 )
 from par_providers.approvals.ledger import Ledger, logger, write
-from par_providers.approvals.record import Record, id_of, request_data
+from par_providers.approvals.record import Record, id_of, is_below_its_run, request_data
 from par_providers.approvals.rules import Rules
 
 REMIND_MS = 60_000
@@ -68,6 +68,13 @@ class Approvals:
             raise _mismatch(f"the tool {record.logged.tool!r}")
         if record.pending and not record.overdue and not record.announced:
             record = await self._announce(record)
+        if policy and not record.covers(policy):
+            raise ParError(
+                f"The changed arguments need the role {' or '.join(map(repr, policy.roles))}, which the decider lacks.",
+                category="permission_denied",
+                code="approval_mismatch",
+                remedy="The tool was not started. Make a new call.",
+            )
         return (await self._end(record) if record.overdue else record).logged
 
     async def withdraw(self, call_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> None:
@@ -89,7 +96,7 @@ class Approvals:
     async def list(
         self, *, scope: AnyScope = DEFAULT_SCOPE, session_id: str | None = None, pending: bool = True
     ) -> Sequence[Approval]:
-        found = [record.shown for record in await self._ledger.all(scope, waiting=pending)]
+        found = [record.shown for record in await self._ledger.all(scope, session_id, waiting=pending)]
         wanted = (a for a in found if session_id in (None, a.session_id) and (a.status == "pending" or not pending))
         return sorted(wanted, key=lambda approval: (approval.created_at, approval.id))
 
@@ -119,7 +126,8 @@ class Approvals:
             async with self._ledger.held(seen) as (session, record):
                 record.admit(roles, decision)
                 if is_first := record.pending:
-                    write(session, record, "approval/decided", decision, now_ms() if resume else None)
+                    data = decision if arguments is None else {**decision, "roles": [*roles]}
+                    write(session, record, "approval/decided", data, now_ms() if resume else None)
                     await self._ctx.sessions.flush(session)
                     self._publish(ApprovalDecided, record, approved=approve, by=by)
                     with suppress(
@@ -173,6 +181,8 @@ class Approvals:
         await self._ctx.sessions.flush(session)  # or a crash could leave an approval of a call that was never logged
         offered = {tool["name"]: tool.get("parameters") for tool in (session.request_header or {}).get("tools", ())}
         data = {**request_data(call, policies), "parameters": offered.get(call.name)}
+        if not is_below_its_run(call.run):  # `list` would not come upon it among the run's descendants.
+            await self._ledger.changes.note_request(id, data["session_id"], session.header.scope)
         new = await self._ledger.create(id, session.header, data)
         record = await self._ledger.get(id, session.header.scope)
         if new:

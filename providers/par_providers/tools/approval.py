@@ -10,13 +10,13 @@ from par_host import (
     ActiveRun,
     Approval,
     ApprovalPolicy,
-    ApprovalService,
     Context,
     ParError,
     RunContext,
     ToolRequest,
     ToolResult,
 )
+from par_providers.tools.revision import Revision, differing
 from par_providers.tools.tool import Tool
 from par_providers.tools.values import as_result, failure, parse
 
@@ -26,14 +26,19 @@ _REFUSALS = ("approval_required", "approval_mismatch", "event_too_large")
 class ApprovalCheck:
     """Whether one call may run, and with which arguments."""
 
-    def __init__(self, approvals: ApprovalService | None, run: RunContext, call_id: str, by_model: bool) -> None:
-        self._approvals, self._run, self._id, self._by_model = approvals, run, call_id, by_model
+    def __init__(self, ctx: Context, run: RunContext, call_id: str, by_model: bool) -> None:
+        self._ctx, self._approvals, self._run, self._id, self._by_model = ctx, ctx.approvals, run, call_id, by_model
         self.id: str | None = None
         """Of the call's approval, once it has one."""
         self.may_be_pending = run.resumed
         """Whether the call may have an approval that is pending."""
         self.refusal: ToolResult | None = None
         """Once there is one, it answers every further attempt."""
+        self.revision: Revision | None = None
+        """If the decider changed the arguments."""
+        self.passes_again = False
+        """Whether the call waits only for another pass through the hooks."""
+        self._granted: dict[str, Any] | None = None
 
     async def review(self, tool: Tool, arguments: dict[str, Any]) -> dict[str, Any] | ToolResult:
         """The arguments to run with, or the result in place of a run. Raises if the approval cannot be stored."""
@@ -62,11 +67,43 @@ class ApprovalCheck:
             return arguments
         self.id = approval.id
         if approval.status == "approved":
-            return dict(approval.arguments)
+            return await self._approved(approval, arguments)
         if approval.status == "pending":
             return ToolResult("The call waits for approval.", waiting_for=(approval,))
         self.refusal = _refusal(approval)
         return self.refusal
+
+    async def _approved(self, approval: Approval, arguments: dict[str, Any]) -> dict[str, Any] | ToolResult:
+        """Changed arguments are granted only when they arrive here, past the hooks, the schema and the policy."""
+        if self._granted is None and not self.passes_again:
+            if self.revision:
+                self.revision.take(arguments)
+                self._granted = self.revision.granted
+            elif changed := await self._changed(approval, arguments):
+                self.revision = Revision(arguments, dict(approval.arguments), changed)
+            else:
+                self._granted = dict(approval.arguments)
+        if self._granted is not None:
+            return self._granted
+        if self.revision and (names := ", ".join(self.revision.refused)):
+            text = f"A hook changes the decider's value of {names} each time it sees it. The tool was not started."
+            self.refusal = as_result(ToolResult(text, True, "approval_mismatch"))
+            return self.refusal
+        self.passes_again = True
+        return ToolResult("The call is made again with changed arguments.", waiting_for=(approval,))
+
+    async def _changed(self, approval: Approval, arguments: dict[str, Any]) -> list[str]:
+        """What the decider changed. The request is read, since a hook may give other arguments now than it did then."""
+        if not (changed := differing(approval.arguments, arguments)):
+            return []
+        try:
+            events = await self._ctx.sessions.read(approval.id, 0, 1, scope=approval.scope)
+        except ParError as error:
+            if error.code != "session_not_found":  # Another service may keep its approvals elsewhere.
+                raise
+            events = ()
+        asked = [event.data["arguments"] for event in events if event.type == "approval/requested"]
+        return differing(approval.arguments, asked[0]) if asked else changed
 
     async def withdraw(self) -> None:
         """The call has ended, so nobody should be left deciding on it. A failure must not cost the call its result."""

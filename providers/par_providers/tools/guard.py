@@ -31,6 +31,7 @@ from par_host import (
 )
 from par_providers.tools.approval import ApprovalCheck
 from par_providers.tools.execution import ConcurrencyLimiter, ToolExecution
+from par_providers.tools.revision import differing
 from par_providers.tools.tool import Tool
 from par_providers.tools.values import as_result, failure, parse
 
@@ -57,7 +58,7 @@ class GuardedCall:
         self._resumed = bool(run.session and id in run.session.surface.started)
         self._by_model = self._is_pending()
         self._log_failure: ParError | None = None
-        self._approval = ApprovalCheck(ctx.approvals, run, id, self._by_model)
+        self._approval = ApprovalCheck(ctx, run, id, self._by_model)
         self._waiting: ToolResult | None = None
         self._late_note = ""
         self._payer, self._first_seq = run.call_id or id, run.session.seq if run.session else 0
@@ -66,7 +67,13 @@ class GuardedCall:
 
     async def make(self, arguments: object) -> ToolResult:
         try:
-            result = await self._through_hooks(arguments)
+            name, check = self._name, self._approval
+            result = await self._through_hooks(name, arguments)
+            while check.passes_again and check.revision:
+                check.passes_again, self._waiting = False, None
+                proposal = check.revision.proposal(given := parse(arguments))
+                self._note_names(given, proposal)  # A hook may refuse them before they reach the tool.
+                result = await self._through_hooks(name, proposal)
         except asyncio.CancelledError:
             if (active := self._active_run()) and active.suspended:  # A worker takes the call up, as after a crash.
                 raise
@@ -156,9 +163,9 @@ class GuardedCall:
             return "The tool did run."
         return "The tool may have run earlier." if self._resumed else "The tool was not started."
 
-    async def _through_hooks(self, arguments: object) -> ToolResult:
+    async def _through_hooks(self, name: str, arguments: object) -> ToolResult:
         try:
-            request = ToolRequest(self._id, self._name, parse(arguments), self._run, self._by_model)
+            request = ToolRequest(self._id, name, parse(arguments), self._run, self._by_model)
         except ParError as error:
             return failure(error)
         try:
@@ -198,6 +205,8 @@ class GuardedCall:
             raise self._log_failure from self._log_failure.__cause__
         if isinstance(granted, ToolResult):
             result = granted
+        elif revision := self._approval.revision:
+            result = await self._run_changed(tool, revision.asked, granted)
         elif granted is arguments or to_json(granted) == text:
             result = await self._run_once(tool, arguments, text, execution)
         else:
@@ -232,7 +241,7 @@ class GuardedCall:
 
     async def _run_changed(self, tool: Tool, asked: dict[str, Any], approved: dict[str, Any]) -> ToolResult:
         """Only a model is told of the change. Its note passes through the hooks, which may mask what was written."""
-        note = f"[Approved with changed arguments: {to_json(approved).decode()}]"
+        note, self._late_note = f"[Approved with changed arguments: {to_json(approved).decode()}]", ""
         try:
             text, execution = self._prepare(tool, approved := parse(approved))
         except Exception as error:
@@ -243,10 +252,13 @@ class GuardedCall:
         if approved == asked or result.waiting_for or not self._by_model:
             return result
         if tool.spec.output_schema and not result.is_error:  # Hooks parse it, so a note without values comes later.
-            names = [name for name in asked | approved if asked.get(name, ...) != approved.get(name, ...)]
-            self._late_note = f"[Approved with changed arguments: {', '.join(names)}]"
+            self._note_names(asked, approved)
             return result
         return replace(result, content=f"{note}\n{result.content}")
+
+    def _note_names(self, asked: dict[str, Any], approved: dict[str, Any]) -> None:
+        if self._by_model:
+            self._late_note = f"[Approved with changed arguments: {', '.join(differing(asked, approved))}]"
 
     async def _run_once(
         self, tool: Tool, arguments: dict[str, Any], text: bytes, execution: ToolExecution
@@ -274,7 +286,7 @@ class GuardedCall:
         except ParError as error:
             return failure(error)
         try:
-            await self._record(name, {} if self._changed else arguments)  # No hook has masked a decider's arguments.
+            await self._record(name, {} if self._changed else arguments)  # The approval keeps a decider's arguments.
             self._run.emit(ToolStarted(self._id, name, arguments))
             if self._ctx.events.wants(ToolInvoked):
                 self._ctx.events.publish(ToolInvoked.of(self._run, call_id=self._id, name=name))
