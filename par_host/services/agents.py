@@ -13,6 +13,7 @@ from par_host.services.approvals import Approval
 from par_host.services.definition import Definition, optional_member
 from par_host.services.files import File, Image
 from par_host.services.messages import Citation, Input, Usage
+from par_host.services.run_service import RunMessage
 from par_host.services.runs import RunContext, RunEvent
 from par_host.services.scopes import DEFAULT_SCOPE, AnyScope
 from par_host.services.session_log import LogicalSession, SessionEvent, SessionHeader
@@ -232,6 +233,10 @@ class _Handle(Protocol):
     def session_id(self) -> str: ...
 
     async def result(self) -> RunResult[Any]: ...
+
+    @optional_member
+    def untaken_input(self) -> Sequence[RunMessage]:
+        """What this handle has sent and the turn has not taken, in order. After `result`, it is what to send again."""
 
 
 class Run(_Handle, Protocol):

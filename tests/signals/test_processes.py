@@ -71,6 +71,16 @@ async def test_a_follower_goes_on_with_a_worker_that_starts_after_the_holder_die
         assert watcher.logged == list(await host.sessions.read("s"))
 
 
+async def test_input_that_died_with_its_holder_is_given_back_to_its_sender():
+    async with host_on(storage := {"use": "sqlite"}) as (host, _):
+        async with holder(storage, "start"):
+            await (run := await host.agents.attach("s")).follow_up("lost")
+        async with holder(storage, "worker") as worker:
+            worker.go_on()
+            await run.result()
+        assert await inputs(host) == ["go"] and [message.input for message in run.untaken_input()] == [["lost"]]
+
+
 @pytest.mark.parametrize("is_here", [True, False])
 async def test_a_follower_sees_the_cancel_of_a_turn_whose_holder_died(storage, is_here):
     async with host_on(storage) as (host, _), host_on(storage) as (third, _):

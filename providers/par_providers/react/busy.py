@@ -4,7 +4,10 @@ import asyncio
 import inspect
 import math
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -97,21 +100,40 @@ async def _steer(registry: AgentRegistry, call: TurnRequest, tip: SessionTip) ->
             raise
         return None
     follower = Detached(registry, id, scope, turn)
-    follower.cursor = tip.seq
+    follower.cursor, follower.untaken = tip.seq, call.untaken
+
+    def forward(message: RunMessage) -> None:  # As a request, its refusal does not fail the other caller's turn.
+        follower.send(replace(message, request={"request_id": message.id}))
+
+    call.forward = forward
+    with suppress(ParError):  # What is not sent stays untaken.
+        while call.messages:
+            forward(call.messages.popleft())
+    refusals: dict[str, ParError] = {}
     async for event in follower:
         if not isinstance(event, SessionEvent):
             if call.turn_start is not None and call.listener:
                 call.listener(event)
-        elif event.type == journal.REFUSED and event.data["request_id"] == request_id:
-            refusal = event.data["error"]
-            if refusal["code"] == "guardrail_tripped":
-                raise GuardrailError(refusal["message"], remedy=refusal["remedy"])
-            raise ParError(**refusal)
+        elif event.type == journal.REFUSED and (name := event.data["request_id"]) in (request_id, *call.untaken):
+            refusals[name], call.ended = _refusal(event.data["error"]), True
         elif event.type == "user/message" and event.data.get("request_id") == request_id:
-            call.turn_start, call.ended = turn, True
+            call.turn_start = turn
             if call.begun:
                 break
-    return None if call.turn_start is None else follower
+        if refusals and call.untaken.keys() <= refusals.keys():  # The sender is to know what became of each message.
+            break
+    if refusals:
+        raise next(iter(refusals.values()))
+    if call.turn_start is not None:
+        return follower
+    call.forward, call.messages = None, deque(replace(each, request={}) for each in call.untaken.values())
+    return None
+
+
+def _refusal(fields: dict[str, Any]) -> ParError:
+    if fields["code"] == "guardrail_tripped":
+        return GuardrailError(fields["message"], remedy=fields["remedy"])
+    return ParError(**fields)
 
 
 async def _was_sent(registry: AgentRegistry, tip: SessionTip, request_id: str) -> bool:

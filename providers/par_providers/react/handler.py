@@ -35,7 +35,7 @@ from par_providers.react.names import tool_name
 from par_providers.react.output import loaded_type, name_of, output_of
 from par_providers.react.record import TurnRecord
 from par_providers.react.registry import AgentRegistry
-from par_providers.react.request import Notice, TurnRequest, merged
+from par_providers.react.request import Notice, TurnRequest, input_dropped, merged
 from par_providers.react.runner import TurnRunner
 from par_providers.react.subagents import child_id
 from par_providers.react.templates import variables_of
@@ -388,8 +388,12 @@ class TurnHandler:
             status = work.status = result.status
             return result
         except BaseException as error:
-            _drop_input(call, session)
             failure = ParError.wrap(error, "The turn") if isinstance(error, Exception) else None
+            if run.suspended and not failure:
+                call.end()
+                with suppress(Exception, asyncio.CancelledError):  # Hooks may refuse, or outlast the shutdown.
+                    await runner.keep_input()
+            _drop_input(call, session)
             if failure:
                 status, fault = "failed", failure.code
             with suppress(ParError):  # If the log cannot take it, whoever holds the session next repairs it.
@@ -503,13 +507,12 @@ async def _within(agent: Agent, loop: Loop) -> RunResult[Any]:
 def _drop_input(call: TurnRequest, session: LogicalSession) -> None:
     """Record what the turn will never take, but not its content, which no hook has masked."""
     call.end()
-    reason = ParError("The turn stopped before it took this input.", code="input_dropped", remedy="Send it again.")
     while call.messages:
         if not (message := call.messages.popleft()).request:  # The sender of a request begins a turn with it.
             call.dropped.append(message.kind)
             logger.warning("The turn of %r stopped before it took a %s.", session.id, message.kind)
             with suppress(ParError):
-                journal.note_refusal(session, message.id, reason, kind=message.kind)
+                journal.note_refusal(session, message.id, input_dropped(), kind=message.kind)
 
 
 def _latest_calls(session: LogicalSession) -> Sequence[ToolCall]:

@@ -3,15 +3,15 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from par_host import AttemptReset, Input, RunEvent, RunMessage, RunResult, SessionEvent
 from par_providers.react import record
 from par_providers.react.registry import AgentRegistry
-from par_providers.react.request import TurnRequest, parts_of, run_ended
+from par_providers.react.request import TurnRequest, input_dropped, parts_of, run_ended
 
 T = TypeVar("T")
 logger = logging.getLogger("par_host.agents")
@@ -34,6 +34,9 @@ class Stream:
     def follow_up(self, input: Input) -> None:
         self._call.send("follow_up", input)
 
+    def untaken_input(self) -> Sequence[RunMessage]:
+        return [*self._call.untaken.values()]
+
     def _add(self, event: RunEvent) -> None:
         if not self._events:
             self._news.set()
@@ -53,7 +56,11 @@ class Stream:
         return self._events.popleft()
 
     async def result(self) -> RunResult[Any]:
-        return await self._call.outcome(shielded=True)
+        call = self._call
+        result = await call.outcome(shielded=True)
+        if call.untaken and (call.forward or not call.request_id):  # A repeat's first try may have had the input.
+            raise call.reporting(input_dropped())
+        return result
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -81,23 +88,30 @@ class Detached:
         )
         self.is_over = False
         """Whether the log showed the turn as ended, at the last look."""
+        self.untaken = call.untaken if call else {}
+        self._outlives_call = False
+        """Whether it has sent input to a later resume of the turn."""
 
     async def result(self) -> RunResult[Any]:
-        if self._call:
+        if self._call and not self._outlives_call:
             return await self._call.outcome(shielded=True)
         follower = Detached(self._registry, self.session_id, self._scope, self._start)
+        follower.untaken = self.untaken
         async for _ in follower:
             pass
         read = partial(self._registry.ctx.sessions.read, self.session_id, scope=self._scope)
         turn = await record.read(read, self._start, follower.cursor)  # A worker may have gone on since.
         self.is_over = turn.status != "waiting"
-        return await turn.result(self._registry, self.session_id, self._scope)
+        return await turn.result(self._registry, self.session_id, self._scope, self._call and self._call.output_type)
 
     def steer(self, input: Input) -> Awaitable[None]:
-        return self._send("steer", input)
+        return self.send(RunMessage("steer", parts_of(input)))
 
     def follow_up(self, input: Input) -> Awaitable[None]:
-        return self._send("follow_up", input)
+        return self.send(RunMessage("follow_up", parts_of(input)))
+
+    def untaken_input(self) -> Sequence[RunMessage]:
+        return [*self.untaken.values()]
 
     def cancel(self) -> Awaitable[bool]:
         return self._begun(self._cancel())
@@ -127,15 +141,18 @@ class Detached:
                     self.cursor = event.seq + 1
                     if event.type.startswith("turn/"):
                         self.is_over = event.type == "turn/end" and event.data["status"] != "interrupted"
+                    elif event.type == "user/message":
+                        self.untaken.pop(event.data.get("request_id", ""), None)
                 yield event
 
-    def _send(self, kind: Literal["steer", "follow_up"], input: Input) -> Awaitable[None]:
+    def send(self, message: RunMessage) -> Awaitable[None]:
         if self._last_here and self._last_here.turn and self._last_here.turn.status not in ("running", "waiting"):
             self.is_over = True
         if self.is_over:
             raise run_ended()
-        message = RunMessage(kind, parts_of(input))
-        return self._begun(self._runs.send(self.session_id, message, scope=self._scope, turn=self._start))
+        sending = self._runs.send(self.session_id, message, scope=self._scope, turn=self._start)
+        self.untaken[message.id], self._outlives_call = message, bool(self._call and self._call.task.done())
+        return self._begun(sending)
 
     async def _cancel(self) -> bool:
         sessions = self._registry.ctx.sessions

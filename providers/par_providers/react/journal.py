@@ -148,8 +148,10 @@ async def logged_answer(session: LogicalSession) -> dict[str, Any] | None:
     event = await session.event_at(asked[-1]) if asked else None
     if event is None or event.surface_intent != "append" or event.seq < session.turn.start:
         return None
-    final = event.data.get("finish") in CUT_SHORT if event.data.get("tool_calls") else event.seq == surface.seqs[-1]
-    return event.data if final else None
+    is_last = all(message.role == "tool" for message in surface.messages[surface.seqs.index(event.seq) + 1 :])
+    return (
+        event.data if is_last and (event.data.get("finish") in CUT_SHORT or not event.data.get("tool_calls")) else None
+    )
 
 
 def _content(parts: Sequence[str | Image | File]) -> Any:

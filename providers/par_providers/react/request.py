@@ -74,6 +74,10 @@ class TurnRequest:
     messages: deque[RunMessage] = field(default_factory=deque)
     dropped: list[str] = field(default_factory=list)
     """The kind of each message that the turn ended without."""
+    untaken: dict[str, RunMessage] = field(default_factory=dict)
+    """By id, what the caller has sent through its handle and the log is not known to have."""
+    forward: Callable[[RunMessage], object] | None = None
+    """Where messages go while the call steers another caller's turn."""
     ended: bool = False
     """Whether it takes no more input."""
     active: ActiveRun | None = None
@@ -92,7 +96,8 @@ class TurnRequest:
     def send(self, kind: Literal["steer", "follow_up"], input: Input) -> None:
         if self.ended or self.task.done():
             raise run_ended()
-        self.messages.append(RunMessage(kind, parts_of(input)))
+        (self.forward or self.messages.append)(message := RunMessage(kind, parts_of(input)))
+        self.untaken[message.id] = message
 
     def earliest(self, kind: str) -> RunMessage | None:
         return next((message for message in self.messages if message.kind == kind), None)
@@ -113,16 +118,23 @@ class TurnRequest:
             if caller.cancelling() > before:
                 raise
             cancelled = ParError("The run was cancelled.", category="cancelled", remedy="`resume` continues it.")
-            raise with_dropped(cancelled, self.dropped) from None
+            raise self.reporting(cancelled) from None
         except ParError as error:
-            with_dropped(error, self.dropped)
+            self.reporting(error)
             raise
+
+    def reporting(self, error: ParError) -> ParError:
+        return with_dropped(error, self.dropped or [message.kind for message in self.untaken.values()])
 
 
 def with_dropped(error: ParError, kinds: Sequence[str]) -> ParError:
     if kinds:
         error.details = {**error.details, "dropped_input": [*kinds]}
     return error
+
+
+def input_dropped() -> ParError:
+    return ParError("The turn stopped before it took this input.", code="input_dropped", remedy="Send it again.")
 
 
 def run_ended() -> ParError:

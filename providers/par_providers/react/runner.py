@@ -171,9 +171,13 @@ class TurnRunner:
             self._ctx.events.publish(AgentHandedOff.of(self.turn.run, to=target))
             await self.prepare(self._registry.agent(target), [])
 
-    async def wait_for(self, approvals: Sequence[Approval], asked: Sequence[ClientCall]) -> RunResult[Any]:
-        while self.call.messages:  # The log keeps them for whoever resumes.
+    async def keep_input(self) -> None:
+        """Log all input that is queued, for whoever continues the turn."""
+        while self.call.messages:
             await self._take_input(follow_up=True)
+
+    async def wait_for(self, approvals: Sequence[Approval], asked: Sequence[ClientCall]) -> RunResult[Any]:
+        await self.keep_input()
         data: dict[str, Any] = {"approvals": [approval.id for approval in approvals]}
         self._session.append(
             "turn/wait", data | ({"client_calls": [*map(asdict, asked)]} if asked else {}), status="waiting"
@@ -188,12 +192,12 @@ class TurnRunner:
             journal.note(session, record.CONTINUATION, _GO_ON)
             self._ctx.events.publish(TurnContinued.of(self.turn.run))
             return None
+        session.repair()  # Calls that were cut short must not be left open for a resume.
         text, citations, self._continuations = answer["content"], record.citations_of(answer), 0
         if call.generate or self.agent.max_continuations or self._run.resumed:  # The answer may be in pieces.
             assert session.turn
             whole = await record.read(session.snapshot_events, session.turn.start, session.seq)
             text, citations = whole.text, whole.citations
-        session.repair()
         if call.messages and await self._take_input(follow_up=True):
             return None
         written = text
@@ -242,7 +246,8 @@ class TurnRunner:
                 self.turn, self.clock = before
                 journal.note_refusal(self._session, message.request["request_id"], error)
             else:
-                journal.note_input(self._session, turn, message.request)
+                journal.note_input(self._session, turn, message.request or {"request_id": message.id})
+                self.call.untaken.pop(message.id, None)
                 self._steps, self._continuations, self._corrections, self.is_last_step = 0, 0, 0, False
                 is_taken, follow_up = True, False
             self.call.messages.remove(message)  # Until now, the turn's end would have to report it.

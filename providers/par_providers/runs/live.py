@@ -331,12 +331,15 @@ class Live:
         So it is taken once at most, whatever happens to the signals.
         """
         self.listen()
-        size = sum([len(await part.read()) for part in message.input if isinstance(part, File)])
+        files = [part for part in message.input if isinstance(part, File)]
+        size = sum(file.size for file in files)
         if size > _MAX_FILE_BYTES:
             cause = f"A turn that runs in another process takes at most {_MAX_FILE_BYTES // 2**20} MB of files at once."
             raise ParError(cause, code="file_too_large", remedy="Send them as a new turn.")
         try:
             async with asyncio.timeout(_SEND_SECONDS), self._senders.setdefault(key, asyncio.Lock()):  # In order.
+                for file in files:  # Under the lock, or a later message could overtake a slow read.
+                    await file.read()
                 while not (run := self._held.get(key)):
                     if holder := await self._request(0.2, type="who", key=key):
                         said, seconds = {"type": "message", "key": key, "to": holder, "turn": turn}, 0.2 + size / 2**22
