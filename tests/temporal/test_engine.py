@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from par_host import Host, ParError
+from par_host import Host, ParError, Task
 from support.cli import par_child
 from support.postgres import postgres_dsn
 from support.temporal import Temporal, free_port
@@ -135,6 +135,30 @@ async def test_a_worker_keeps_to_its_step_concurrency_and_a_step_that_nobody_tak
             assert len(cluster.pids("began", "a")) == 1
         assert (await reaches(host, run.run_id, "completed")).output == ["a", "a"]
     assert cluster.engine["task_queue"] in caplog.text
+
+
+@pytest.mark.parametrize("way", ["run", "resume", "status", "task", "task status"])
+async def test_steps_that_wait_for_other_runs_leave_their_places_to_them(cluster, way):
+    async with cluster.host(worker=True, step_concurrency=1) as host:
+
+        async def is_done(id):
+            return (await host.tasks.status(id)).status == "completed"
+
+        @host.tools.register
+        async def nest(text: str) -> str:
+            if way == "run":
+                return (await host.workflows.run(flow(call("pay", text)))).output
+            if way in ("resume", "status"):
+                id = (await host.workflows.start(flow(call("pay", text)))).run_id
+                return (await (host.workflows.resume(id) if way == "resume" else reaches(host, id, "completed"))).output
+            id = (await host.tasks.submit(Task(tool="pay", args={"text": text}))).id
+            if way == "task status":
+                await until(lambda: is_done(id))
+            return (await host.tasks.wait(id)).output
+
+        async with asyncio.timeout(30):
+            run = await host.workflows.run(flow({"parallel": [call("nest", "a"), call("nest", "b")]}))
+        assert run.output == ["a", "b"]
 
 
 @pytest.mark.release

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -66,7 +66,7 @@ class Config(BaseModel):
         return patterns
 
 
-@plugin(per_run=True, optional=["documents"])
+@plugin(per_run=True, optional=["documents", "workflows"])
 def pii_mask(ctx: Context, config: Config) -> None:
     history, turns = _History(), Turns()
     known: dict[tuple[Masker, str], str] = {}
@@ -155,9 +155,14 @@ def pii_mask(ctx: Context, config: Config) -> None:
         """No pattern would know the halves of a value that lies in two passages."""
         return Masker(config.kinds, config.patterns, config.replacement).whole
 
-    with suppress(ParError):  # The hook exists only where `documents` is mounted.
-        ctx.hooks.has("keep_whole")
-        ctx.hooks.add(keep_whole)
+    async def mask_inputs(inputs: dict[str, Any], run: RunContext) -> None:
+        for name, value in inputs.items():
+            [inputs[name]] = (await masker(run).value({name: value})).values()  # The name may say what a number is.
+
+    for hook in keep_whole, mask_inputs:
+        with suppress(ParError):  # Each exists only where `documents` or `workflows` has defined it.
+            ctx.hooks.has(hook.__name__)
+            ctx.hooks.add(hook)
 
 
 async def _parts(

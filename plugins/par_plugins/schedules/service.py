@@ -65,6 +65,9 @@ class Schedules:
             raise _denied(f"A job's ticks must be {least:g} seconds apart.", "schedule_too_frequent", "min_interval")
         for fault in await self.check(schedule):
             raise fault
+        # A workflow's inputs stay, since what its steps need of them may change before a tick.
+        if schedule.agent and (mask := getattr(self._ctx.workflows, "mask_prompt", None)):
+            schedule = schedule.model_copy(update={"input": await mask(schedule.agent, schedule.input, scope)})
         async with self._store.lock("*", scope), self._store.lock(name, scope):
             old = await self._store.get(name, scope)
             if old and not await self._sees(caller, old):

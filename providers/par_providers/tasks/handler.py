@@ -17,6 +17,8 @@ from par_host import (
 from par_providers.tasks import dependencies, reports, work
 from par_providers.tasks.log import TaskLog
 
+_UNFIT_INPUTS = ("invalid_inputs", "event_too_large", "masking_failed")
+
 
 class TaskHandler:
     def __init__(self, ctx: Context) -> None:
@@ -93,7 +95,7 @@ class TaskHandler:
         try:
             run = await workflows.run(*plan, run_id=log.run_id, parent=log.header)
         except ParError as error:
-            if error.code in ("invalid_inputs", "event_too_large") and not await self._find_run(log):
+            if error.code in _UNFIT_INPUTS and not await self._find_run(log):
                 await self._end(session, log, "failed", error=_facts(error))
             elif not await self._adopt_end(session, log):
                 raise

@@ -34,6 +34,8 @@ class TaskLog:
         self.start_at: int = submitted["start_at"]
         self.dependencies: dict[str, int] = submitted["dependencies"]
         """When each was created, so that a later task under the same id is not taken for it."""
+        self.digest: str | None = submitted.get("digest")
+        """Of the prompt as it was given, if that was masked."""
         self.ticket: str | None = submitted.get("ticket")
         """If it is to report to a conversation."""
         self.succeeded: dict[str, bool] = {}

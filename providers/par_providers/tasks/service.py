@@ -1,7 +1,7 @@
 """The `TaskService`."""
 
 from collections.abc import Collection, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from copy import copy
 from hashlib import sha256
 from typing import Any
@@ -62,7 +62,8 @@ class Tasks:
             except ParError as error:
                 raise _taken(id) if error.code == "task_not_found" else error from None
             # A call that is run again may build its task anew, such as with a later `start_at`.
-            is_same = is_of_call or log.task == Task(**as_logged(task.model_dump(exclude_defaults=True)))
+            masked = {"prompt": log.task.prompt} if log.digest == _digest(id, task.prompt) else {}
+            is_same = is_of_call or log.task == Task(**as_logged(task.model_dump(exclude_defaults=True) | masked))
             if not is_same or (conversation and log.ticket != reports.ticket_id(conversation, id)):
                 raise _taken(id)
             if held := self._sessions.get(id, scope=scope):  # The first submit may not be on disk yet.
@@ -72,7 +73,9 @@ class Tasks:
         return log.record
 
     async def status(self, id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
-        return (await TaskLog.read(self._sessions, id, scope)).record
+        if not (log := await TaskLog.read(self._sessions, id, scope)).has_ended:
+            getattr(self._ctx.workflows, "stand_aside", nullcontext)()
+        return log.record
 
     async def wait(self, id: str, *, until: Collection[TaskStatus] = (), scope: AnyScope = DEFAULT_SCOPE) -> TaskRecord:
         _check_statuses(statuses := [until] if isinstance(until, str) else until)
@@ -87,11 +90,12 @@ class Tasks:
         if not (log.has_ended or log.status in statuses):
             events: Any = self._ctx.runs.follow(id, scope=log.header.scope, cursor=log.seq, until=is_over)
             try:
-                async with aclosing(events):
-                    async for event in events:
-                        log.apply(event)
-                        if log.has_ended or log.status in statuses:
-                            break
+                with getattr(self._ctx.workflows, "standing_aside", nullcontext)():
+                    async with aclosing(events):
+                        async for event in events:
+                            log.apply(event)
+                            if log.has_ended or log.status in statuses:
+                                break
             except ParError as error:
                 raise not_found(id) if error.code == "session_not_found" else error from None
             if held := self._sessions.get(id, scope=log.header.scope):  # What is returned must be on disk.
@@ -119,11 +123,14 @@ class Tasks:
     async def _store(self, task: Task, id: str, scope: str, conversation: SessionTip | None) -> TaskLog | None:
         """None if the id is taken."""
         await work.check(work.workflows_of(self._ctx), task)
-        submitted = {
+        submitted: dict[str, Any] = {
             "task": task.model_dump(mode="json", exclude_defaults=True),
             "start_at": task.start_at or (now_ms() + round(task.delay * 1000) if task.delay else 0),
             "dependencies": await dependencies.bind(self._sessions, task, id, scope),
         }
+        mask = getattr(self._ctx.workflows, "mask_prompt", None)
+        if task.agent and mask and (prompt := await mask(task.agent, task.prompt, scope)) != task.prompt:
+            submitted["task"]["prompt"], submitted["digest"] = prompt, _digest(id, task.prompt)
         if decimals := decimals_in(task.inputs):
             submitted["decimals"] = decimals
         if conversation:
@@ -149,6 +156,10 @@ def _check_statuses(statuses: Collection[str]) -> None:
     for status in statuses:
         if status not in TASK_TRANSITIONS:
             raise ParError.unknown("status", str(status), TASK_TRANSITIONS)
+
+
+def _digest(id: str, prompt: str) -> str:
+    return sha256(ascii([id, prompt]).encode()).hexdigest()
 
 
 def _taken(id: str) -> ParError:

@@ -39,7 +39,7 @@ def closure(root: Workflow, defined: Mapping[str, Workflow]) -> tuple[dict[str, 
 
     def visit(workflow: Workflow, callers: tuple[str, ...], above: int) -> int:
         height = 0
-        for path, step, depth in _every_step(workflow):
+        for path, step, depth in every_step(workflow):
             below, found = 0, []
             if (name := step.workflow) is None:
                 pass
@@ -78,7 +78,7 @@ def name_faults(plan: Mapping[str, Workflow], ctx: Context) -> list[ParError]:
             cause = f"The output_schema cannot be used: {flaw}."
             yield ParError(cause, code="invalid_output_type", remedy="Give a JSON Schema.")
 
-    return [_at(each, path, f) for each in plan.values() for path, step, _ in _every_step(each) for f in of(step)]
+    return [_at(each, path, f) for each in plan.values() for path, step, _ in every_step(each) for f in of(step)]
 
 
 def _is_served(ctx: Context, tool: str) -> bool:
@@ -114,7 +114,7 @@ class DefinitionValidator:
         """The names that only an input can give, each with the path of its first use."""
         self._given = {*workflow.variables, *(workflow.inputs or ())}
         self._ids: dict[str, str] = {}
-        for path, step, depth in _every_step(workflow):
+        for path, step, depth in every_step(workflow):
             if depth > MAX_DEPTH:
                 self._fault(path, _too_deep())
                 return
@@ -192,7 +192,7 @@ class DefinitionValidator:
         self.faults.append(_at(self._workflow, path, error))
 
 
-def _every_step(workflow: Workflow) -> Iterator[tuple[str, WorkflowStep, int]]:
+def every_step(workflow: Workflow) -> Iterator[tuple[str, WorkflowStep, int]]:
     """Each with its path and depth. It stops one level past the limit."""
 
     def below(steps: str | Sequence[WorkflowStep] | None, at: str, depth: int) -> Iterator[Any]:

@@ -1,8 +1,10 @@
 """The settings and the needs that every engine has."""
 
+from typing import Any
+
 from pydantic import BaseModel, Field
 
-from par_host import Context, RunHandler
+from par_host import Context, RunContext, RunHandler
 
 REQUIRES = ("events", "sessions", "runs", "tools", "agents")
 OPTIONAL = ("approvals", "session_query")
@@ -14,7 +16,12 @@ class Config(BaseModel):
     worker_concurrency: int = Field(default=16, ge=1, description="How many runs a worker continues at once.")
 
 
+async def mask_inputs(inputs: dict[str, Any], run: RunContext) -> None:
+    """Replace each value with what a model may see of it, before a run, a step, a task or a job stores it."""
+
+
 def register(ctx: Context, config: Config, handler: RunHandler) -> None:
+    ctx.hooks.define(mask_inputs)
     ctx.runs.register(
         "workflow",
         handler,

@@ -15,6 +15,9 @@ class LazyWorkflows(Lazy["Workflows"], protocol=WorkflowService):
     def bind(self, owner: Context) -> "LazyWorkflows":
         return LazyWorkflows(lambda: self.load().bind(owner))
 
+    async def mask_prompt(self, agent: str, prompt: str, scope: str) -> str:
+        return await self.load().mask_prompt(agent, prompt, scope)
+
 
 class LazyHandler(Lazy[Any], protocol=RunHandler):
     async def check(self, tip: SessionTip) -> Any:

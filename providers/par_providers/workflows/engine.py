@@ -1,20 +1,20 @@
 """What tells the engines apart: where an agent, tool or approval step is performed."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
-from par_host import SessionHeader, SessionService
+from par_host import LogicalSession, SessionHeader, SessionService
 from par_providers.workflows.executor import StepExecutor
-from par_providers.workflows.step_log import KIND, StepLog, held_log
+from par_providers.workflows.step_log import KIND, StepLog
+
+Open = Callable[[LogicalSession], Awaitable[StepLog]]
 
 
 class Engine(Protocol):
-    async def perform(
-        self, id: str, run: SessionHeader, start: Mapping[str, Any], began: Callable[[], None]
-    ) -> StepLog:
+    async def perform(self, id: str, run: SessionHeader, open_log: Open, began: Callable[[], None]) -> StepLog:
         """Give the durable log of the step `id` once it has ended or waits. Call `began` unless it had ended before.
 
-        A new step's session begins with `start`.
+        `open_log` gives the log of the step's held session, which it begins if that is empty.
         """
 
     async def stop(self, id: str, scope: str) -> None:
@@ -27,11 +27,9 @@ class Embedded:
     def __init__(self, sessions: SessionService, executor: StepExecutor) -> None:
         self._sessions, self._executor = sessions, executor
 
-    async def perform(
-        self, id: str, run: SessionHeader, start: Mapping[str, Any], began: Callable[[], None]
-    ) -> StepLog:
+    async def perform(self, id: str, run: SessionHeader, open_log: Open, began: Callable[[], None]) -> StepLog:
         async with self._sessions.exclusive(id, create=True, kind=KIND, parent=run) as session:
-            log = await held_log(session, start)
+            log = await open_log(session)
             if log.end is None:
                 began()
                 await self._executor.perform(session, log)

@@ -23,6 +23,7 @@ from par_host import (
 from par_host.toolkit import observe
 from par_host.toolkit.json_data import NotData, as_data, with_decimals
 from par_providers.workflows.outcomes import REFUSALS, Failed, StepSuspended, facts
+from par_providers.workflows.places import standing_aside
 from par_providers.workflows.step_log import StepLog, conversation_id
 
 _HOST_TROUBLE = ("host_stopping", "host_not_running", "session_busy", "lease_lost", "seq_conflict", "storage_failure")
@@ -47,7 +48,8 @@ class StepExecutor:
             run.deps = await made if inspect.isawaitable(made := factory(run)) else made
         while log.end is None:
             if log.retry_at:
-                await asyncio.sleep((log.retry_at - now_ms()) / 1000)
+                with standing_aside():
+                    await asyncio.sleep((log.retry_at - now_ms()) / 1000)
             try:
                 log.finish(session, "completed", output=await self._attempt(run, log))
             except StepSuspended as unfinished:

@@ -1,10 +1,12 @@
 """Taking a workflow run as far as it can go under its lease: to its end, or to a wait."""
 
 import asyncio
+import json
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
 from par_host import (
@@ -154,7 +156,17 @@ class WorkflowHandler:
         return await interpreter.walk(log.start["workflow"], inputs, frame)
 
 
+def digest(run_id: str, start: Mapping[str, Any]) -> str:
+    """Of the inputs as they were given. A start keeps it if they were masked."""
+    given = start.get("digest")
+    return given or sha256(json.dumps(as_logged([run_id, start["inputs"]]), sort_keys=True).encode()).hexdigest()
+
+
 def check_repeat(log: RunLog, start: Mapping[str, Any]) -> None:
-    if any(log.start[key] != as_logged(start[key]) for key in ("workflow", "inputs")):
+    if "digest" in log.start or "digest" in start:
+        is_same = digest(log.header.id, log.start) == digest(log.header.id, start)
+    else:
+        is_same = log.start["inputs"] == as_logged(start["inputs"])
+    if not is_same or log.start["workflow"] != start["workflow"]:
         cause = f"The run id {log.header.id!r} was used with other inputs, or another workflow."
         raise ParError(cause, code="request_conflict", remedy="Give each run an id of its own.")

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from par_host import (
+    ALL_SCOPES,
     DEFAULT_SCOPE,
     AnyScope,
     Context,
@@ -28,7 +29,9 @@ from par_host.toolkit.json_data import NotData, as_data, decimals_in
 from par_providers.workflows import checking
 from par_providers.workflows.engine import Engine
 from par_providers.workflows.executor import StepExecutor
-from par_providers.workflows.handler import RunRequest, WorkflowHandler, check_repeat
+from par_providers.workflows.handler import RunRequest, WorkflowHandler, check_repeat, digest
+from par_providers.workflows.masking import Masking
+from par_providers.workflows.places import stand_aside, standing_aside
 from par_providers.workflows.resolving import resolve
 from par_providers.workflows.run_log import KIND, RunLog, not_found
 
@@ -99,7 +102,7 @@ class Workflows:
             if not request.begun.is_set():
                 await self._ended(run_id, scope, task)
         task.add_done_callback(partial(_report, run_id))
-        run = await self.status(run_id, scope=scope)
+        run = await (await self.handler.logs.read(run_id, scope)).shown(self._ctx)
         if held := self._ctx.sessions.get(run_id, scope=run.scope):  # A repeat may have seen what is not yet on disk.
             await self._ctx.sessions.flush(held)
         return run
@@ -121,10 +124,10 @@ class Workflows:
         return not log.has_ended and await self._ctx.runs.cancel(run_id, scope=log.header.scope)
 
     async def status(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> WorkflowRun:
-        return await (await self.handler.logs.read(run_id, scope)).shown(self._ctx)
+        return await (await self._asked_after(run_id, scope)).shown(self._ctx)
 
     async def steps(self, run_id: str, *, scope: AnyScope = DEFAULT_SCOPE) -> Sequence[StepState]:
-        return await self.handler.look(await self.handler.logs.read(run_id, scope))
+        return await self.handler.look(await self._asked_after(run_id, scope))
 
     async def runs(
         self, *, scope: AnyScope = DEFAULT_SCOPE, status: str | None = None, limit: int = 50
@@ -134,6 +137,18 @@ class Workflows:
         return await list_records(
             self._ctx, "workflow run", request, lambda id, scope: self.status(id, scope=scope), gone=gone
         )
+
+    async def mask_prompt(self, agent: str, prompt: str, scope: str) -> str:
+        """For tasks and schedules, which store a prompt before its run begins."""
+        return await Masking(self._ctx, scope).prompt(agent, prompt)
+
+    standing_aside, stand_aside = staticmethod(standing_aside), staticmethod(stand_aside)
+    """For tasks, which a step may wait for too."""
+
+    async def _asked_after(self, run_id: str, scope: AnyScope) -> RunLog:
+        if not (log := await self.handler.logs.read(run_id, scope)).has_ended:
+            stand_aside()
+        return log
 
     def _plan(self, workflow: str | Workflow) -> tuple[dict[str, Workflow], list[ParError]]:
         """The workflow, followed by all that it may run; and what is wrong with any of them."""
@@ -146,8 +161,6 @@ class Workflows:
     ) -> tuple[str, RunRequest]:
         name, given = workflow.name if isinstance(workflow, Workflow) else workflow, _as_json(inputs)
         start = {"workflow": name, "inputs": given}
-        if decimals := decimals_in(given):
-            start["decimals"] = decimals
         if id is not None:
             try:  # a run that exists keeps its definition, whatever has become of today's
                 check_repeat(log := await self.handler.logs.read(check_name("run id", id), scope), start)
@@ -159,7 +172,12 @@ class Workflows:
         checking.raise_any(faults)
         checking.raise_any(checking.input_faults(plan[name], given))
         start["definitions"] = {name: each.model_dump(mode="json", exclude_unset=True) for name, each in plan.items()}
-        return id or new_id("wf"), RunRequest(start)
+        id, masking = id or new_id("wf"), Masking(self._ctx, DEFAULT_SCOPE if scope is ALL_SCOPES else scope)
+        if (masked := await masking.inputs(plan, name, given)) != given:
+            start |= {"inputs": masked, "digest": digest(id, start)}
+        if decimals := decimals_in(start["inputs"]):
+            start["decimals"] = decimals
+        return id, RunRequest(start)
 
     def _begin(
         self, id: str, scope: AnyScope, request: RunRequest, parent: SessionHeader | None = None
@@ -179,7 +197,8 @@ class Workflows:
 
     async def _ended(self, id: str, scope: AnyScope, task: "asyncio.Task[RunLog]") -> RunLog:
         """A caller that is cancelled leaves the run alone."""
-        await asyncio.wait([task])
+        with standing_aside():
+            await asyncio.wait([task])
         if task.cancelled():
             with suppress(ParError):
                 return await self.handler.logs.read(id, scope)

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from par_host import Context, Event, SessionHeader, WorkflowStepEnded, WorkflowStepStarted
+from par_host import Context, Event, LogicalSession, ParError, SessionHeader, WorkflowStepEnded, WorkflowStepStarted
 from par_providers.workflows.engine import Engine
 from par_providers.workflows.executor import StepExecutor
+from par_providers.workflows.masking import Masking
+from par_providers.workflows.outcomes import facts
 from par_providers.workflows.step_log import KIND, StepLog, conversation_id, held_log, read_log, step_id
 
 
@@ -27,8 +30,8 @@ class Steps:
 
         status = "cancelled"
         try:
-            named = {**start, "workflow": self._workflow}
-            log = await self._engine.perform(step_id(self._run, path), self._run, named, began)
+            open_log = partial(self._open_log, {**start, "workflow": self._workflow})
+            log = await self._engine.perform(step_id(self._run, path), self._run, open_log, began)
             status = log.status
             if since is not None and log.end and (active := self._ctx.runs.current()):
                 active.progressed()
@@ -36,6 +39,16 @@ class Steps:
         finally:
             if since is not None:
                 self._publish(WorkflowStepEnded, path, status=status, seconds=time.perf_counter() - since)
+
+    async def _open_log(self, start: dict[str, Any], session: LogicalSession) -> StepLog:
+        if start["kind"] == "agent" and not session.seq:
+            try:
+                start["input"] = await Masking(self._ctx, self._run.scope).prompt(start["name"], start["input"])
+            except ParError as error:  # It is logged, so that no later pass comes to another outcome.
+                log = await held_log(session, start | {"input": ""})
+                log.finish(session, "failed", error=facts(start["path"], error))
+                return log
+        return await held_log(session, start)
 
     async def note(self, path: str, kind: str, status: str | None = None, **outcome: Any) -> StepLog:
         """Record that a step which holds others has begun, or with a `status` how it has ended."""

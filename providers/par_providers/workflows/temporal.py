@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from par_host import Context, ParError, SessionHeader, SessionService, plugin
 from par_providers.workflows.config import OPTIONAL, REQUIRES, register
+from par_providers.workflows.engine import Open
 from par_providers.workflows.executor import StepExecutor
 from par_providers.workflows.service import Workflows
-from par_providers.workflows.step_log import KIND, StepLog, held_log, read_log
+from par_providers.workflows.step_log import KIND, StepLog, read_log
 from par_providers.workflows.table import WorkflowTable
 from par_providers.workflows.temporal_server import Config, Server, step_name
 from par_providers.workflows.temporal_worker import StepWorker, logger
@@ -24,12 +24,10 @@ class Temporal:
         self.awaited: set[str] = set()
         """The names of the steps that this host's runs wait for."""
 
-    async def perform(
-        self, id: str, run: SessionHeader, start: Mapping[str, Any], began: Callable[[], None]
-    ) -> StepLog:
+    async def perform(self, id: str, run: SessionHeader, open_log: Open, began: Callable[[], None]) -> StepLog:
         if (log := await read_log(self._sessions, id, run.scope)) is None:
             async with self._sessions.exclusive(id, create=True, kind=KIND, parent=run) as session:
-                log = await held_log(session, start)
+                log = await open_log(session)
         if log.end:
             return log
         began()

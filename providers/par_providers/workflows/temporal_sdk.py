@@ -14,9 +14,17 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, WorkflowAlreadyStartedError
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, TLSConfig
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import (
+    CustomSlotSupplier,
+    FixedSizeSlotSupplier,
+    SlotPermit,
+    UnsandboxedWorkflowRunner,
+    Worker,
+    WorkerTuner,
+)
 
 from par_host import ParError
+from par_providers.workflows.places import Places
 from par_providers.workflows.temporal_server import Config
 
 __all__ = ["RPCError", "WorkflowAlreadyStartedError", "WorkflowFailureError"]
@@ -41,6 +49,24 @@ class Step:
         )
 
 
+class _Slots(CustomSlotSupplier):  # type: ignore[misc]
+    def __init__(self, places: Places) -> None:
+        self._places = places
+
+    async def reserve_slot(self, ctx: object) -> Any:
+        await self._places.take()
+        return SlotPermit()
+
+    def try_reserve_slot(self, ctx: object) -> Any:
+        return SlotPermit() if self._places.try_take() else None
+
+    def mark_slot_used(self, ctx: object) -> None:
+        """It counts from when it was reserved."""
+
+    def release_slot(self, ctx: object) -> None:
+        self._places.add(1)
+
+
 async def connect(config: Config) -> Any:
     key = config.api_key.get_secret_value().strip() or None
     ca, cert, cert_key = [await asyncio.to_thread(_pem, at) for at in (config.tls_ca, config.tls_cert, config.tls_key)]
@@ -55,6 +81,8 @@ async def connect(config: Config) -> Any:
 
 
 def worker(client: Any, config: Config, perform: Callable[[str], Awaitable[None]]) -> Any:
+    places, others = Places(config.step_concurrency), FixedSizeSlotSupplier(100)  # That is the SDK's default.
+
     async def beat() -> None:
         """A stop arrives as the answer to a heartbeat. The timeout is that of the host which began the step."""
         pause = min(config.poll_interval, activity.info().heartbeat_timeout.total_seconds() / 4)
@@ -65,7 +93,8 @@ def worker(client: Any, config: Config, perform: Callable[[str], Awaitable[None]
     async def attempt(name: str) -> None:
         beating = asyncio.create_task(beat())
         try:
-            return await perform(name)
+            with places.holding():
+                return await perform(name)
         except asyncio.CancelledError:  # a failure is retried elsewhere, unless the execution is over
             code, category = "host_stopping", "cancelled"
         except ParError as error:
@@ -82,7 +111,12 @@ def worker(client: Any, config: Config, perform: Callable[[str], Awaitable[None]
         activities=[activity.defn(name=_PERFORM)(attempt)],
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_cached_workflows=0,  # so that no execution sticks to a worker that may die
-        max_concurrent_activities=config.step_concurrency,
+        tuner=WorkerTuner.create_composite(
+            activity_supplier=_Slots(places),
+            workflow_supplier=others,
+            local_activity_supplier=others,
+            nexus_supplier=others,
+        ),
         max_heartbeat_throttle_interval=timedelta(seconds=min(config.poll_interval, config.heartbeat_timeout / 4)),
         build_id="par-host",  # the default is a hash of every loaded module
     )
