@@ -74,6 +74,13 @@ class ToolRequest:
     run: RunContext = field(default_factory=RunContext)
     by_model: bool = False
     """Whether a model made the call. If not, code reads the result as a value, so a wrapper adds no note to it."""
+    decided: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the arguments that an approval's decider changed, as they entered the wrappers."""
+
+    @property
+    def loggable_arguments(self) -> dict[str, Any]:
+        """Without a decider's values, which reach the tool unmasked."""
+        return {name: "[changed]" if name in self.decided else value for name, value in self.arguments.items()}
 
 
 @value_type(frozen=True, slots=True)

@@ -62,7 +62,7 @@ def log_calls(ctx: Context, config: Config) -> None:
         chosen, name, began = ctx.options(call.run.options, config), call.name, time.perf_counter()
         facts: dict[str, object] = {"outcome": None}
         if chosen.arguments:
-            facts["arguments"] = _cut(str(call.arguments), chosen.max_chars)
+            facts["arguments"] = _cut(str(call.loggable_arguments), chosen.max_chars)
         try:
             result = await call_next(call)
         except BaseException as error:

@@ -126,3 +126,19 @@ async def test_what_a_hook_makes_anew_each_time_is_no_change_of_the_decider(chan
     numbers = count(1)
     paid, _ = await decided(changes, lambda arguments: arguments.update(nonce=next(numbers)))
     assert paid == [("ben", 9, 3) if changes else ("ben", 50, 1)]
+
+
+async def test_a_hook_that_converts_can_leave_the_deciders_value_alone():
+    async with started(paid := [], lambda arguments: None) as host:
+
+        @host.hooks.add
+        async def wrap_tool_call(call, call_next):
+            call.arguments["amount"] *= 1 if "amount" in call.decided else 2
+            return await call_next(call)
+
+        [approval] = (await host.agents.invoke("a", "Go", session_id="s")).approvals
+        await host.approvals.decide(
+            approval.id, approve=True, by="ana", roles=["clerk"], arguments=ASKED | {"amount": 30}
+        )
+        await host.agents.resume("s")
+    assert approval.arguments["amount"] == 100 and paid == [("ben", 30)]

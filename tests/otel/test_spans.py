@@ -254,6 +254,20 @@ async def test_a_call_that_asks_for_capture_is_refused(seen):
     assert "example.com" not in seen.text()
 
 
+async def test_what_a_decider_wrote_is_in_no_span_and_no_log(seen, caplog):
+    caplog.set_level("INFO")
+    plugins = {"otel": {"capture_content": True}, "logging": {"arguments": True}, "pii_mask": {}}
+    async with running(call("mail", to="ben"), "Done.", plugins=plugins) as (host, _):
+        sent = []
+        host.tools.register(lambda to: sent.append(to), name="mail", approval=True)
+        [approval] = (await host.agents.invoke("a", "go", session_id="s")).approvals
+        await host.approvals.decide(approval.id, approve=True, by="m", arguments={"to": EMAIL})
+        await host.agents.resume("s")
+    assert sent == [EMAIL]
+    for text in seen.text(), caplog.text:
+        assert "[changed]" in text and EMAIL not in text
+
+
 async def test_captured_content_is_masked(seen):
     await converse(otel={"capture_content": True}, plugins={"pii_mask": {}})
     assert "example.com" not in seen.text()

@@ -50,6 +50,6 @@ class Arguments:
 
     async def wrap_tool_call(self, call: ToolRequest, call_next: Next) -> ToolResult:
         if self._spans.captures(span := _span.get(), call.run):
-            text = json.dumps(call.arguments, ensure_ascii=False, default=str, skipkeys=True)
+            text = json.dumps(call.loggable_arguments, ensure_ascii=False, default=str, skipkeys=True)
             span.set_attribute("gen_ai.tool.call.arguments", self._spans.text(text))
         return await call_next(call)

@@ -146,7 +146,12 @@ def pii_mask(ctx: Context, config: Config) -> None:
     def mask_rewritten_arguments() -> None:
         @ctx.hooks.add(priority=LAST)
         async def wrap_tool_call(call: ToolRequest, call_next: NextTool) -> ToolResult:
-            call.arguments = await masker(call.run).value(call.arguments)
+            mask = masker(call.run)
+            call.arguments = await mask.value(call.arguments)
+            # The tool gets what a person wrote for it. Only the hooks on the way saw that masked.
+            for name, value in call.decided.items():
+                if name in call.arguments and call.arguments[name] == await mask.value(value):
+                    call.arguments[name] = value
             return await call_next(call)
 
     mask_rewritten_arguments()

@@ -68,12 +68,12 @@ class GuardedCall:
     async def make(self, arguments: object) -> ToolResult:
         try:
             name, check = self._name, self._approval
-            result = await self._through_hooks(name, arguments)
+            result = await self._through_hooks(name, arguments, {})
             while check.passes_again and check.revision:
                 check.passes_again, self._waiting = False, None
                 proposal = check.revision.proposal(given := parse(arguments))
                 self._note_names(given, proposal)  # A hook may refuse them before they reach the tool.
-                result = await self._through_hooks(name, proposal)
+                result = await self._through_hooks(name, proposal, parse(check.revision.decided))
         except asyncio.CancelledError:
             if (active := self._active_run()) and active.suspended:  # A worker takes the call up, as after a crash.
                 raise
@@ -163,9 +163,9 @@ class GuardedCall:
             return "The tool did run."
         return "The tool may have run earlier." if self._resumed else "The tool was not started."
 
-    async def _through_hooks(self, name: str, arguments: object) -> ToolResult:
+    async def _through_hooks(self, name: str, arguments: object, decided: dict[str, Any]) -> ToolResult:
         try:
-            request = ToolRequest(self._id, name, parse(arguments), self._run, self._by_model)
+            request = ToolRequest(self._id, name, parse(arguments), self._run, self._by_model, decided)
         except ParError as error:
             return failure(error)
         try:

@@ -25,13 +25,17 @@ class Revision:
         self.granted: dict[str, Any] | None = None
         self.refused: list[str] = []
 
+    @property
+    def decided(self) -> dict[str, Any]:
+        return {name: self._proposed[name] for name in self._written if name in self._proposed}
+
     def proposal(self, given: dict[str, Any]) -> dict[str, Any]:
         """For the next pass. What the decider left alone enters the hooks as the caller gave it."""
         others = {*self._written, *differing(self._proposed, self.asked)}
         return {name: value if name in others else given.get(name, value) for name, value in self._proposed.items()}
 
     def take(self, passed: dict[str, Any]) -> None:
-        """A rewrite of the decider's values counts once a further pass leaves it alone, as a cap or a mask does."""
+        """A rewrite of the decider's values counts once a further pass leaves it alone, as a cap does."""
         moved = [name for name in differing(self._proposed, passed) if name in self._written]
         if not moved:
             self.granted = passed if self._rewritten is None else self._rewritten
