@@ -315,8 +315,10 @@ def test_no_proxy(monkeypatch, no_proxy, host, exempt):
 ANSWER = b'{"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}'
 WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(ANSWER), ANSWER)
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (len(ANSWER), ANSWER)
+LENGTH = b"OK\r\nContent-Length: %d" % len(ANSWER)
 
 
+@pytest.mark.parametrize("read_bytes", [7, 1 << 16])
 @pytest.mark.parametrize(
     ("sent", "hangs_up", "connections"),
     [
@@ -329,13 +331,25 @@ CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" %
         pytest.param(WHOLE.replace(b"OK", b"OK\r\nConnection: close"), False, 2, id="not to be kept"),
         pytest.param(WHOLE + WHOLE.replace(b"ok", b"no"), False, 2, id="an answer too many"),
         pytest.param(b"HTTP/1.0 200 OK\r\n\r\n" + ANSWER, True, 2, id="ended by hanging up"),
+        pytest.param(WHOLE.replace(b"OK", LENGTH), False, 1, id="a length twice"),
+        pytest.param(WHOLE.replace(b"length:", b"length: %d," % len(ANSWER)), False, 1, id="a list of one length"),
+        pytest.param(WHOLE.replace(b"OK", LENGTH).replace(b"\r", b""), False, 1, id="a length twice, with line feeds"),
+        pytest.param(CHUNKED.replace(b"OK", LENGTH + b"0") + b"0\r\n\r\n", False, 1, id="chunks and a length"),
+        pytest.param(CHUNKED.replace(b"chunked", b"chunked\t") + b"0\r\n\r\n", False, 1, id="a tab after a value"),
+        pytest.param(b"HTTP/1.0 100 Continue\r\n\r\n" + WHOLE, False, 1, id="an old proxy's interim answer"),
+        pytest.param(WHOLE.replace(b" OK", b""), False, 1, id="no reason"),
+        pytest.param(WHOLE.replace(b"1.1", b"1.2"), False, 1, id="a later version"),
+        pytest.param(WHOLE.replace(b"OK", b"OK\r\nConnection: close") + b"junk", False, 2, id="data after the last"),
+        pytest.param(WHOLE.replace(b"OK", LENGTH + b"0"), False, None, id="two lengths"),
+        pytest.param(WHOLE.replace(b"length:", b"length: 1,"), False, None, id="a list of two lengths"),
         pytest.param(WHOLE[:-1], True, None, id="short of its length"),
         pytest.param(CHUNKED, True, None, id="short of its last chunk"),
         pytest.param(b"SSH-2.0-OpenSSH\r\n", False, None, id="another protocol"),
         pytest.param(b"HTTP/1.1 200 OK\r\nx: " + b"y" * 2**20, False, None, id="an endless header"),
     ],
 )
-async def test_the_framing_of_an_answer(sent, hangs_up, connections):
+async def test_the_framing_of_an_answer(monkeypatch, sent, hangs_up, connections, read_bytes):
+    monkeypatch.setattr("par_host.toolkit.http.connection.READ_BYTES", read_bytes)
     served = []
 
     async def serve(reader, writer):

@@ -15,6 +15,8 @@ KEEP_IDLE_SECONDS = 30
 _MAX_HEAD_BYTES = 1 << 18
 _FRAMING = (b"content-length", b"transfer-encoding")
 _NAME, _ILLEGAL = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+"), re.compile(rb"[\0\r\n]")
+_HEAD_END, _INTERIM = re.compile(rb"\n\r?\n"), re.compile(rb"HTTP/\d\.\d [01]")
+_LENGTH = re.compile(rb"\ncontent-length:(.*(?:\n .*)*)", re.IGNORECASE)
 Headers = Sequence[tuple[bytes, bytes]]
 
 
@@ -35,6 +37,14 @@ class Request(NamedTuple):
     headers: Headers
     body: bytes
     timeouts: Mapping[str, float]
+
+    @property
+    def sent_headers(self) -> Headers:
+        """They frame the body as it is now, whatever an `auth` has done to it."""
+        headers = [header for header in self.headers if header[0].lower() not in _FRAMING]
+        if self.body or self.method not in (b"GET", b"HEAD"):
+            headers.append((b"content-length", b"%d" % len(self.body)))
+        return headers
 
 
 class Body(Protocol):
@@ -97,6 +107,7 @@ class _Answer:
         self._stream, self._timeout, self._is_bodiless = stream, timeout, is_bodiless
         self.status, self.reusable_until = 0, 0.0
         self.headers: list[tuple[bytes, bytes]] = []
+        self._held = bytearray()
         self._pieces: list[bytes] = []
         self._has_ended = self._is_malformed = False
         self._since_body = 0
@@ -104,6 +115,7 @@ class _Answer:
         self._parser.set_dangerous_leniencies(  # They endanger a proxy, which passes messages on, and not a client.
             lenient_headers=True,
             lenient_chunked_length=True,
+            lenient_version=True,
             lenient_optional_cr_before_lf=True,
             lenient_spaces_after_chunk_size=True,
         )
@@ -129,7 +141,7 @@ class _Answer:
         if data := await self._stream.read(READ_BYTES, self._timeout):
             self._since_body += len(data)
             try:
-                self._parser.feed_data(data)
+                self._parser.feed_data(data if self.status else self._from_final_head(data))
             except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # What came before it is still given.
                 self._is_malformed, self.reusable_until = True, 0
         elif self.status and not any(name.lower() in _FRAMING for name, _ in self.headers):
@@ -139,35 +151,50 @@ class _Answer:
         if self._has_ended:
             self._parser = None  # It refers back to this object, which would then wait for the garbage collector.
 
+    def _from_final_head(self, data: bytes) -> bytes:
+        """Nothing until that head is whole. The parser would take an interim answer's `close` for the final one's."""
+        held, searched = self._held, max(len(self._held) - 2, 0)
+        held += data
+        while end := _HEAD_END.search(held, searched):
+            head = bytes(held[: end.start()]).lstrip()
+            if head and not _INTERIM.match(head):
+                self._held = bytearray()
+                return _tidied(head) + held[end.start() :]
+            del held[: end.end()]
+            searched = 0
+        self._is_malformed = not b"HTTP/".startswith(held[:16].lstrip()[:5])
+        return b""
+
     def on_message_begin(self) -> None:
         if self._has_ended:
             raise ValueError("One request has one answer.")
-        self.headers = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
             self.headers.append((name, value.strip()))
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
-            self.status, self._has_ended = status, self._is_bodiless
+        self.status, self._has_ended = self._parser.get_status_code(), self._is_bodiless
 
     def on_body(self, data: bytes) -> None:
         self._pieces.append(data)
 
     def on_message_complete(self) -> None:
-        if self.status:
-            self._has_ended = True
-            self.reusable_until = monotonic() + KEEP_IDLE_SECONDS if self._parser.should_keep_alive() else 0
+        self._has_ended = True
+        self.reusable_until = monotonic() + KEEP_IDLE_SECONDS if self._parser.should_keep_alive() else 0
+
+
+def _tidied(head: bytes) -> bytes:
+    """The parser has no switch for a tab after a value, nor for a repeated length. Lengths that differ still fail."""
+    head = head.replace(b"\t", b" ")
+    lengths = {length.strip() for value in _LENGTH.findall(head) for length in value.split(b",")}
+    return b"%b\ncontent-length: %b\r" % (_LENGTH.sub(b"", head), *lengths) if len(lengths) == 1 else head
 
 
 def _head(request: Request) -> bytes:
     lines = [b"%b %b HTTP/1.1" % (request.method, request.url.target)]
-    for name, value in request.headers:
+    for name, value in request.sent_headers:
         if not _NAME.fullmatch(name) or _ILLEGAL.search(value):
             raise errors.LocalProtocolError("A header is not valid.")
-        if name.lower() not in _FRAMING:
-            lines.append(b"%b: %b" % (name, value))
-    if request.body or request.method not in (b"GET", b"HEAD"):
-        lines.append(b"content-length: %d" % len(request.body))
+        lines.append(b"%b: %b" % (name, value))
     return b"\r\n".join([*lines, b"\r\n"])

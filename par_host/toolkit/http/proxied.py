@@ -22,7 +22,7 @@ class ProxiedConnection:
     async def send(self, request: Request) -> Response:
         url, extensions = httpcore.URL(**request.url._asdict()), {"timeout": request.timeouts}
         asked = httpcore.Request(
-            request.method, url, headers=request.headers, content=request.body, extensions=extensions
+            request.method, url, headers=request.sent_headers, content=request.body, extensions=extensions
         )
         try:
             answer = await self._pool.handle_async_request(asked)

@@ -35,7 +35,7 @@ class Target(ABC):
 
     def request(self, body: bytes, timeouts: Mapping[str, float], more: Mapping[str, str] | None = None) -> Request:
         every = self._headers | _encoded(more) if more else self._headers
-        return Request(b"POST", self._url, [*every.items(), (b"content-length", b"%d" % len(body))], body, timeouts)
+        return Request(b"POST", self._url, [*every.items()], body, timeouts)
 
     def died_idle(self, error: Exception) -> bool:
         """Whether a reused connection may fail so because it had died while it was idle."""
