@@ -91,6 +91,7 @@ SOURCES = {
     "Chat replies that are remembered": "server:REMEMBERED",
     "Time in which an SDK's own retry is recognised": "server:RETRY_WINDOW",
     "A scope's latest conversations in which another process looks for that retry's first try": "server:SEARCHED",
+    "Conversations that are compared with a chat's history": "server:COMPARED",
     "Standard input as a prompt": "standard_input:MAX_BYTES",
     "A line of par sessions import": "commands:MAX_LINE",
 }

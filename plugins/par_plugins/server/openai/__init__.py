@@ -39,7 +39,8 @@ def operations(ctx: Context) -> Table:
         body.check(agents)
         request, client = call.request, (call.caller.name, body.user, body.safety_identifier, body.prompt_cache_key)
         asked = body.output_schema, body.settings(agents[0]), body.client_tools, body.parallel_tool_calls is False
-        exchange = Exchange(body.model, call.scope, client, body.conversation(), *asked)
+        has_user = bool(body.user or body.safety_identifier)
+        exchange = Exchange(body.model, call.scope, client, body.conversation(), *asked, has_user)
         # OpenAI's SDKs mark their retries with this header.
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
         session_id, key = _id(request, "X-Session-Id"), _id(request, "Idempotency-Key")

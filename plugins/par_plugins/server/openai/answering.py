@@ -76,8 +76,11 @@ async def answer(access: Access, conversations: Conversations, exchange: Exchang
     current.set(exchange)
     try:
         return await _answer(access, conversations, exchange, outbox)
-    except ParError as error:
-        raise views.shown_error(access.caller, error) from None
+    except (ParError, asyncio.CancelledError) as error:
+        conversations.note_failure(exchange, "".join(outbox.pieces) if outbox else "")
+        if isinstance(error, ParError):
+            raise views.shown_error(access.caller, error) from None
+        raise
 
 
 async def _answer(access: Access, conversations: Conversations, exchange: Exchange, outbox: Outbox | None) -> Answer:

@@ -24,8 +24,14 @@ class Exchange:
     tools: list[dict[str, Any]]
     one_call: bool
     """Whether the client takes only one tool call at a time."""
+    has_user: bool
+    """Whether the client says which of its users asks. Several may share a `prompt_cache_key`."""
+    is_named: bool = False
+    """Whether the client names the session."""
     session_id: str = ""
     request_id: str = ""
+    taken_at: int = -1
+    """The seq at which it, as a retry, takes up a turn that has answered nobody."""
     fresh: str | None = None
     """The session id that was made for this request, which no scope can have yet."""
     resumes: list[SessionEvent] = field(default_factory=list)
