@@ -56,6 +56,7 @@ async def test_a_task_that_never_began_is_cancelled(after):
         for days in 0, *[1] * 29:
             assert await after(host, id, days) == "scheduled"
         assert await after(host, id, 1) == "cancelled"
+        assert (await host.tasks.status(id)).error["code"] == "run_stalled"
 
 
 async def test_a_workflow_run_fails(after):

@@ -91,6 +91,32 @@ async def test_the_highest_priority_takes_the_only_place(tmp_path, worker):
     assert done == ["9 delayed", "8 dependant", "7", "5 first", "5 second", "0"]
 
 
+async def test_a_task_that_waits_for_tasks_lends_them_its_place_and_the_limit_then_holds_again(tmp_path):
+    running, most = set(), []
+
+    async def leaf(name: str) -> str:
+        running.add(name)
+        await asyncio.sleep(0.01)
+        most.append(len(running))
+        running.remove(name)
+        return name
+
+    async def split(name: str) -> str:
+        parts = [await host.tasks.submit(Task(tool="leaf", args={"name": name + part})) for part in "12"]
+        return " ".join(each.output for each in await asyncio.gather(*(host.tasks.wait(each.id) for each in parts)))
+
+    async def outputs(tool, names):
+        tasks = [await host.tasks.submit(Task(tool=tool, args={"name": name})) for name in names]
+        return [(await host.tasks.wait(task.id)).output for task in tasks]
+
+    async with asyncio.timeout(30), host_in(tmp_path, max_concurrency=1) as host:
+        host.tools.register(leaf)
+        host.tools.register(split)
+        assert await outputs("split", "ab") == ["a1 a2", "b1 b2"]
+        assert await outputs("leaf", "cdef") == [*"cdef"]
+    assert most == [1] * 8
+
+
 async def test_a_dependant_is_released_after_a_crash_and_its_log_rests_meanwhile(tmp_path, monkeypatch):
     async def cut_off(sessions, ended):
         raise ParError("Stopped.", code="host_stopping")

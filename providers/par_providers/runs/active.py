@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -63,6 +64,31 @@ class Kind:
     draining: bool = False
 
 
+class Place:
+    """A claimed run's share of its kind's concurrency. `count` is told of each change in how much of it is used."""
+
+    def __init__(self, count: Callable[[int], None]) -> None:
+        self._count, self._waits = count, 0
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Around a wait for another run, which may need this very place. It is taken back even past the limit."""
+        self._add_waits(1)
+        try:
+            yield
+        finally:
+            self._add_waits(-1)
+
+    def leave(self) -> None:
+        """A wait that never ends, so nothing that outlives the run takes the place back."""
+        self._add_waits(1)
+
+    def _add_waits(self, more: int) -> None:
+        before, self._waits = self._waits, self._waits + more
+        if change := bool(before) - bool(self._waits):
+            self._count(change)
+
+
 class Run:
     session: LogicalSession
     task: "asyncio.Task[Any]"
@@ -74,6 +100,8 @@ class Run:
         self.messages: deque[RunMessage] | None = None
         self.owner: Run | None = None
         """The run in this host whose child this is."""
+        self.place: Place | None = None
+        """That of the claimed run which it is, or within which it was started."""
         self.child_of: tuple[Key, str] | None = None
         """Its parent, and the id by which the parent's log names it."""
         self.owner_stops: Callable[[], bool] | None = None

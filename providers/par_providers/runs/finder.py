@@ -5,12 +5,13 @@ import contextvars
 import heapq
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from par_host import Context, ParError, SessionHeader, SessionTip
 from par_providers.runs import inbox, v1
-from par_providers.runs.active import FINISHED, Key, Kind, is_due, key_of, logger
+from par_providers.runs.active import FINISHED, Key, Kind, Place, is_due, key_of, logger
 from par_providers.runs.holder import NotYet
 
 MAX_PASSED_OVER = 50
@@ -61,7 +62,7 @@ class Finder:
         ctx: Context,
         kinds: dict[str, Kind],
         is_here: Callable[[Key], bool],
-        claim: Callable[[SessionTip], "asyncio.Task[bool]"],
+        claim: Callable[[SessionTip, Place], "asyncio.Task[bool]"],
         deliver: Callable[[SessionHeader], Awaitable[None]],
     ) -> None:
         self._ctx, self._kinds, self._is_here, self._claim, self._deliver = ctx, kinds, is_here, claim, deliver
@@ -174,12 +175,15 @@ class Finder:
             if (key := key_of((tip := queue.pop()).header)) not in self._claimed:
                 queue.claimed += 1
                 self._claimed.add(key)
-                self._claim(tip).add_done_callback(lambda task, tip=tip: self._served(tip, task))  # type: ignore[misc]
+                place = Place(partial(self._count, name))
+                self._claim(tip, place).add_done_callback(partial(self._served, tip, place))
 
-    def _served(self, tip: SessionTip, task: "asyncio.Task[bool]") -> None:
-        key, name = key_of(tip.header), tip.header.kind
-        self._queues[name].claimed -= 1
-        self._claimed.discard(key)
+    def _count(self, name: str, change: int) -> None:
+        self._queues[name].claimed += change
+        self._fill(name)
+
+    def _served(self, tip: SessionTip, place: Place, task: "asyncio.Task[bool]") -> None:
+        self._claimed.discard(key := key_of(tip.header))
         if task.cancelled():
             pass
         elif isinstance(error := task.exception(), NotYet):
@@ -192,7 +196,7 @@ class Finder:
                 self._elsewhere.clear()
             else:
                 self._elsewhere[key] = None
-        self._fill(name)
+        place.leave()
 
     def _is_paused(self, key: Key) -> bool:
         return key in self._pauses and self._pauses[key][0] > time.monotonic()

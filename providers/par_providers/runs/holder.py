@@ -141,8 +141,6 @@ class Holder:
         if waited >= MAX_STALLED:
             logger.error("The run %r is given up: %s", session.id, reason := stalled(failure))
             await _unless_refused(self.abandon(session, reason))
-            if session.status not in FINISHED:  # A task that has not begun cannot fail.
-                await _unless_refused(self.abandon(session, cancelled()))
         if is_due(session):
             facts = {"code": failure.code, "stalled": waited, **counts}
             session.append("worker/postponed", facts, wake_at=_later(session))

@@ -5,7 +5,7 @@ import contextvars
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import copy
 from functools import partial
 from typing import Any
@@ -32,6 +32,7 @@ from par_providers.runs.active import (
     FINISHED,
     Key,
     Kind,
+    Place,
     Run,
     cancelled,
     current,
@@ -113,6 +114,7 @@ class Runs:
         is_nested = outer is not None and not outer.task.done() and not detached
         if self._closed.is_set() or (known.draining and not is_nested):  # A run that is finishing may start others.
             raise _stopping()
+        run.place = outer.place if outer else None
         if parent:
             run.owner, run.owner_stops = outer, lambda: self._ctx.stopping
             if tell_parent and (session := self._sessions.get(parent.id, scope=parent.scope)):
@@ -263,7 +265,8 @@ class Runs:
     ) -> AsyncIterator[SessionEvent | RunEvent]:
         sessions = self._sessions
         header = (await sessions.tip(id, scope=scope)).header
-        with self._live.following(key_of(header)) as follower:
+        place = run.place if (run := current.get()) else None
+        with self._live.following(key_of(header)) as follower, place.lent() if place else nullcontext():
             live, feed, open_from = follower.events, follower.feed, None
             while True:
                 follower.news.clear()
@@ -423,12 +426,13 @@ class Runs:
                 raise
             await asyncio.sleep(0.01)
 
-    def _claim(self, listed: SessionTip) -> "asyncio.Task[bool]":
+    def _claim(self, listed: SessionTip, place: Place) -> "asyncio.Task[bool]":
         kind, header, run = (
             self._kinds[listed.header.kind],
             listed.header,
             Run(self._sessions, detached=True, claimed=True),
         )
+        run.place = place
 
         async def claim() -> bool:
             try:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from par_host import (
+    TASK_TRANSITIONS,
     ActiveRun,
     Context,
     LogicalSession,
@@ -43,7 +44,8 @@ class TaskHandler:
                 await self._sessions.flush(session)
             await work.workflows_of(self._ctx).cancel(log.run_id, scope=log.header.scope)
         if reason.code != "cancelled":
-            await self._end(session, log, "failed", error=_facts(reason))
+            has_begun = "failed" in TASK_TRANSITIONS[log.status]
+            await self._end(session, log, "failed" if has_begun else "cancelled", error=_facts(reason))
         elif not await self._adopt_end(session, log):
             await self._end(session, log, "cancelled")
 
