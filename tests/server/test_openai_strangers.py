@@ -8,6 +8,7 @@ import pytest
 
 from par_host import ParError, TextDelta
 from par_host.testing import ScriptedModel
+from par_plugins.server.openai import conversations
 from support.serving import TOKENS, served
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("empty_directory")]
@@ -27,6 +28,17 @@ def echo(request):
 @pytest.fixture
 def model():
     return ScriptedModel()
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Each retry comes longer after an answer than an SDK pauses."""
+    monkeypatch.setattr(conversations, "LOST_ANSWER_WINDOW", 0)
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    monkeypatch.setattr(conversations, "LOST_ANSWER_WINDOW", 600)
 
 
 @pytest.fixture
@@ -122,7 +134,7 @@ async def test_no_history_leads_into_a_named_session(server, model):
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-async def test_a_retry_gets_no_answer_that_was_given_to_another(server, model, restarts):
+async def test_a_retry_gets_no_answer_that_was_given_to_another(server, model, restarts, later):
     model.script(BOOK, echo)
     async with server() as say:
         assert text(await say(OPENING[0])) == "seat 1"
@@ -134,7 +146,26 @@ async def test_a_retry_gets_no_answer_that_was_given_to_another(server, model, r
     assert refusal.headers["x-should-retry"] == "false"
 
 
-async def test_a_retry_shares_no_approval(server, model):
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_retry_gets_the_answer_that_was_lost_just_now(server, model, restarts, at_once):
+    model.script(BOOK, echo)
+    async with server() as say:
+        await say(OPENING[0])
+        again = None if restarts else await say(OPENING[0], headers=RETRY)
+    if restarts:
+        async with server() as say:
+            again = await say(OPENING[0], headers=RETRY)
+    assert text(again) == "seat 1"
+
+
+async def test_a_retry_does_not_choose_between_two_answers(server, model, at_once):
+    model.script(BOOK, echo, BOOK, echo)
+    async with server() as say:
+        assert [text(await say(OPENING[0])) for _ in "12"] == ["seat 1", "seat 2"]
+        assert (await say(OPENING[0], headers=RETRY)).status_code == 409
+
+
+async def test_a_retry_shares_no_approval(server, model, later):
     model.script(ScriptedModel.call("charge"))
     async with server() as say:
         say.host.tools.register(lambda: "Charged.", name="charge", description="Charge.", approval=True)
@@ -154,7 +185,7 @@ async def test_a_retry_takes_no_turn_of_which_a_part_was_streamed(server, model)
         assert (await say(OPENING[0], stream=True, headers=RETRY)).status_code == 409
 
 
-async def test_a_retry_is_a_new_turn_if_no_tool_has_run(server, model):
+async def test_a_retry_is_a_new_turn_if_no_tool_has_run(server, model, later):
     model.script("Hers.", "His.")
     async with server() as say:
         await say("Hi")
@@ -195,7 +226,7 @@ async def test_a_retry_finds_its_turn_behind_a_strangers(server, model):
 
 
 @pytest.mark.parametrize("known_by", ["user", "session", "history"])
-async def test_a_retry_that_can_be_nobody_elses_gets_its_answer_again(server, model, known_by):
+async def test_a_retry_that_can_be_nobody_elses_gets_its_answer_again(server, model, known_by, later):
     model.script("Hello.", BOOK, echo)
     fields = {"user": "ana"} if known_by == "user" else {}
     headers = {"x-session-id": "hers"} if known_by == "session" else {}

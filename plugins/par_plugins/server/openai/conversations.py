@@ -20,6 +20,8 @@ SEARCHED = 200
 """The conversations of a scope among which a retry looks for a first try that went to another process."""
 RETRY_WINDOW = 900
 """Seconds, above the SDKs' default timeout. An older request of the same words is not the one being retried."""
+LOST_ANSWER_WINDOW = 10
+"""Seconds, above the SDKs' longest pause before a retry."""
 COMPARED = 20
 """The conversations that are read to see whether another has the same history. With more alike, one is assumed to."""
 
@@ -103,7 +105,7 @@ class Conversations:
         if asker or exchange.has_user or (recent and recent[0][1].session_id == end.session_id):
             tries = tries or await self._logged_tries(exchange, mark, named)
             return next(((id, session_id, -1) for id, session_id in tries.items()), None)
-        return await self._unanswered(exchange, mark, tries)
+        return await self._anonymous_try(exchange, mark, tries)
 
     async def _logged_tries(self, exchange: Exchange, mark: str, named: str | None) -> dict[str, str]:
         """Sessions by request id, the latest first. Only a retry pays for this, and nothing more is stored."""
@@ -118,15 +120,24 @@ class Conversations:
                 tries[_request_of(turn)] = id
         return tries
 
-    async def _unanswered(self, exchange: Exchange, mark: str, tries: dict[str, str]) -> tuple[str, str, int] | None:
-        """Any try may be a stranger's, so a retry gets only a turn that has answered nobody, and gets it alone."""
-        has_acted = False
+    async def _anonymous_try(self, exchange: Exchange, mark: str, tries: dict[str, str]) -> tuple[str, str, int] | None:
+        """Any try may be a stranger's, so a retry gets a turn that has answered nobody, and gets it alone.
+
+        An answer counts as lost on its way to this client only if it is the sole try's, and was given just now.
+        """
+        has_acted, since = False, now_ms() - 1000 * LOST_ANSWER_WINDOW
+        fresh_answers: dict[str, str | None] = {}
         async with aclosing(self._stopped(exchange, mark, tries)) as turns:
             async for id, session_id, turn in turns:
                 is_answered = any(e.type == "turn/wait" or e.data.get("status") == "completed" for e in _states(turn))
                 if not is_answered and turn[-1].seq > (self._tries[id].taken_at if id in self._tries else -1):
                     return id, session_id, turn[-1].seq
                 has_acted |= any(event.type == "tool/result" or event.data.get("approvals") for event in turn)
+                fresh_answers[id] = session_id if is_answered and _states(turn)[-1].time > since else None
+        if len(fresh_answers.keys() | tries.keys()) == 1:
+            for id, answered_in in fresh_answers.items():
+                if answered_in:
+                    return id, answered_in, -1
         if has_acted:
             raise ParError(
                 "An identical request has called tools and was answered. It may have been this one, or another user's.",
