@@ -1,10 +1,9 @@
 """A provider plugin from a few lines of data, for a service that speaks one of OpenAI's protocols."""
 
 from collections.abc import AsyncIterator, Sequence
-from copy import copy
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import create_model
+from pydantic import Field, create_model
 
 from par_host import Context, ModelProvider, ParError, Plugin, plugin
 from par_host.arguments import explained
@@ -38,9 +37,9 @@ def _config_of(vendor: Vendor) -> type[OpenAIConfig]:
     """The vendor's defaults are part of the config's class, so that `par check --explain` and the schema show them."""
     fields: dict[str, Any] = {}
     for key, default in vendor.defaults.items():
-        field = copy(OpenAIConfig.model_fields[key])
-        field.default = default
-        fields[key] = (field.annotation, field)
+        field = OpenAIConfig.model_fields[key]
+        changed = Field(default, description=field.description, validate_default=field.validate_default)
+        fields[key] = Annotated[field.annotation, *field.metadata, changed]
     config = create_model("Config", __base__=OpenAIConfig, **fields)
     config.default_url = "" if vendor.url_variable else vendor.url
     return config
