@@ -159,6 +159,24 @@ async def test_a_search_misses_nothing_that_another_stores_deletion_takes_from_t
 
 
 @real
+async def test_a_search_ends_though_each_try_meets_an_erase(dsn, monkeypatch):
+    index, find, erased = {"session_query": {"use": "postgres", "dsn": dsn}}, PostgresTables.find, 0
+
+    async def after_an_erase(*arguments):
+        nonlocal erased
+        assert (erased := erased + 1) < 10
+        await other.erase("ben")
+        await say(other, "b", "banana", scope="ben")
+        return await find(*arguments)
+
+    async with host_of(index) as reader, host_of(index) as other:
+        await say(other, "a", "apple")
+        await say(other, "b", "banana", scope="ben")
+        monkeypatch.setattr(PostgresTables, "find", after_an_erase)
+        assert await found(reader, "apple") == ["a"] and erased
+
+
+@real
 async def test_hosts_that_write_delete_and_catch_up_at_once_agree_with_a_scan(dsn, monkeypatch):
     monkeypatch.setattr(catching_up, "BATCH_SESSIONS", 3)
     monkeypatch.setattr(catching_up, "BATCH_CHARACTERS", 250)

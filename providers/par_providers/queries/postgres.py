@@ -18,9 +18,11 @@ from par_providers.queries.indexed import Overlay, erase_from_folder, file_of
 from par_providers.queries.postgres_tables import FORMAT, PostgresTables
 from par_providers.queries.reading import Logs
 from par_providers.queries.requests import Request
+from par_providers.queries.scan import Scan
 from par_providers.queries.tables import Deleted
 
 logger = logging.getLogger("par_host.queries")
+_TRIES = 3
 _PAUSE_SECONDS = 0.1
 """How long deletions gather before they are passed on."""
 
@@ -49,9 +51,10 @@ class PostgresQueries:
         self._stopping = asyncio.Event()
 
     async def query(self, request: Request) -> Any:
-        while True:
+        for _ in range(_TRIES):
             with suppress(_RowsDropped):
                 return await answer(request, self._logs, self._view)
+        return await Scan(self._logs).query(request)  # Erasures may keep coming faster than the index can answer.
 
     def forget(self, event: SessionDeleted) -> None:
         """Beside the sessions, a trigger has done this already, unless a host claimed the row in that very moment."""
