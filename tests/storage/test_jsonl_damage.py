@@ -4,11 +4,13 @@ import asyncio
 import json
 from codecs import BOM_UTF8
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from par_host import ALL_SCOPES, Host, ParError, SessionHeader
 from par_host.testing.storage.harness import batch, contents, create, listed, opened, refused, state, take
+from par_providers.storage.jsonl import reading
 from support.cli import par
 
 JSONL = {"use": "jsonl"}
@@ -77,6 +79,17 @@ async def test_a_torn_end_is_named_once_and_kept_until_the_session_is_deleted(st
     assert aside.read_bytes().split() == dropped.split()
     await storage.delete(await take(storage, "s"))
     assert not [path for path in FILE.parent.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+async def test_a_write_that_is_under_way_is_no_torn_end(storage, caplog, monkeypatch):
+    whole = FILE.read_bytes()
+    FILE.write_bytes(whole[:-9])
+    with FILE.open("ab", buffering=0) as file, monkeypatch.context() as patch:
+        # The writer gets its turn only when the reader pauses.
+        clock = SimpleNamespace(time=lambda: FILE.stat().st_mtime, sleep=lambda _: file.write(whole[-9:]))
+        patch.setattr(reading, "time", clock, raising=False)
+        assert (await storage.stat("s")).seq == 2
+    assert not caplog.messages and await contents(storage, "s") == RECORDS
 
 
 async def test_a_torn_end_that_cannot_be_kept_is_not_cut(storage):

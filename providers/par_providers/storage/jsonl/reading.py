@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from par_providers.storage.jsonl.lines import HEADER, Commit
 logger = logging.getLogger("par_host.sessions")
 T = TypeVar("T")
 BINARY = getattr(os, "O_BINARY", 0)
+_PAUSES, _PAUSE_SECONDS = 50, 0.005
 _BLOCK = 8192
 _NEAR = 8 * _BLOCK
 
@@ -98,6 +100,12 @@ class LogFile:
         return b"\n".join(text for _, text in self._forwards(tail.end))
 
     def is_growing(self) -> bool:
+        """A long write shows in parts, and its thread may stall between them. So a file just written gets a moment."""
+        for _ in range(_PAUSES):
+            found = os.fstat(self._descriptor)
+            if found.st_size != self._size or time.time() - found.st_mtime > _PAUSES * _PAUSE_SECONDS:
+                break
+            time.sleep(_PAUSE_SECONDS)
         return os.fstat(self._descriptor).st_size != self._size
 
     def _check_format(self) -> None:
