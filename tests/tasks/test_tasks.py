@@ -117,6 +117,32 @@ async def test_a_task_that_waits_for_tasks_lends_them_its_place_and_the_limit_th
     assert most == [1] * 8
 
 
+async def test_a_task_keeps_its_place_while_it_follows_a_turn_that_it_started(empty_directory):
+    tree = {"providers": {"mock": {}}, "agents": {"a": {"model": "mock/echo"}}}
+    following, seen = asyncio.Event(), []
+    async with Host.from_dict({**tree, "services": {"tasks": {"max_concurrency": 1}}}) as host:
+
+        @host.hooks.add
+        async def prepare_step(step):
+            await following.wait()
+            await host.tasks.submit(Task(tool="note"), id="second")
+            await asyncio.sleep(0.2)  # With a free place, it would run now.
+
+        @host.tools.register
+        async def note() -> None:
+            seen.append("second")
+
+        @host.tools.register
+        async def relay() -> None:
+            async for _ in await host.agents.start("a", "Hi"):
+                following.set()
+            seen.append("first")
+
+        await host.tasks.wait((await host.tasks.submit(Task(tool="relay"))).id)
+        await host.tasks.wait("second")
+    assert seen == ["first", "second"]
+
+
 async def test_a_dependant_is_released_after_a_crash_and_its_log_rests_meanwhile(tmp_path, monkeypatch):
     async def cut_off(sessions, ended):
         raise ParError("Stopped.", code="host_stopping")

@@ -266,6 +266,8 @@ class Runs:
         sessions = self._sessions
         header = (await sessions.tip(id, scope=scope)).header
         place = run.place if (run := current.get()) else None
+        if (followed := self._held.get(key_of(header))) and followed.place is place:  # It is at work in that place.
+            place = None
         with self._live.following(key_of(header)) as follower, place.lent() if place else nullcontext():
             live, feed, open_from = follower.events, follower.feed, None
             while True:
