@@ -69,7 +69,7 @@ def log_calls(ctx: Context, config: Config) -> None:
             facts["outcome"] = _outcome(error)
             write("tool", name, True, began, call.run, facts)
             raise
-        facts["outcome"] = (result.code or "error") if result.is_error else "ok"
+        facts["outcome"] = (result.code or "error") if result.is_error else "waiting" if result.waiting_for else "ok"
         if chosen.content:
             facts["output"] = _cut(result.content, chosen.max_chars)
         write("tool", name, result.is_error, began, call.run, facts)

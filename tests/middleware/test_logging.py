@@ -38,6 +38,15 @@ async def test_calls_are_logged_with_outcome_and_time_but_no_content(lines):
     ]
 
 
+async def test_only_the_pass_that_ran_a_tool_is_ok(lines):
+    async with running(call("shout", text="a"), "Done.", plugins={"logging": {}}) as (host, _):
+        host.tools.register(shout, approval=True)
+        [approval] = (await host.agents.invoke("a", "Go", session_id="s")).approvals
+        await host.approvals.decide(approval.id, approve=True, by="ana", arguments={"text": "b"})
+        await host.agents.resume("s")
+    assert re.findall(r"tool 'shout' outcome='(\w+)'", "".join(lines())) == ["waiting", "waiting", "ok"]
+
+
 async def test_content_is_an_option(lines):
     await converse({"content": True})
     first, tool, last = lines()

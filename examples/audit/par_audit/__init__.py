@@ -69,7 +69,8 @@ def audit(ctx: Context, config: Config) -> Projection[Tally]:
             return await call_next(call)
         with _recording(call.run, "tool", call.name) as record:
             result = await call_next(call)
-        record((result.code or "error") if result.is_error else "ok")
+        if not result.waiting_for:  # A call that waits, as for an approval, comes again.
+            record((result.code or "error") if result.is_error else "ok")
         return result
 
     @ctx.hooks.add(priority=-100)

@@ -89,6 +89,15 @@ async def test_an_ignored_tool_is_left_out(scope):
         assert await host.get("audit").state(result.session_id) == {("model", "mock/any", "ok"): 2}
 
 
+async def test_a_call_that_waited_counts_once(scope):
+    async with host_on({"use": "memory"}, ScriptedModel.call("refund", order=7), "Done.") as host:
+        host.tools.register(refund, approval=True)
+        [approval] = (await host.agents.invoke("assistant", "Refund it.", session_id="s")).approvals
+        await host.approvals.decide(approval.id, approve=True, by="ana", arguments={"order": 8})
+        await host.agents.resume("s")
+        assert (await host.get("audit").state("s"))["tool", "refund", "ok"] == 1
+
+
 async def test_a_cancelled_call_is_recorded(scope):
     async def hang(request):
         turn.cancel()
