@@ -125,7 +125,27 @@ async def test_no_value_is_converted_twice(changes, expected):
 async def test_what_a_hook_makes_anew_each_time_is_no_change_of_the_decider(changes):
     numbers = count(1)
     paid, _ = await decided(changes, lambda arguments: arguments.update(nonce=next(numbers)))
-    assert paid == [("ben", 9, 3) if changes else ("ben", 50, 1)]
+    assert paid == [("ben", 9 if changes else 50, 1)]
+
+
+async def test_what_the_decider_left_alone_runs_as_shown_though_a_hooks_rate_has_moved():
+    percents = [200]
+
+    def convert(arguments):
+        arguments["amount"] = arguments["amount"] * (percents.pop() if percents else 150) // 100
+
+    paid, _ = await decided({"to": "cy"}, convert)
+    assert paid == [("cy", 100)]
+
+
+async def test_what_a_hook_works_out_from_a_changed_value_follows_it():
+    paid, _ = await decided({"amount": 9}, lambda arguments: arguments.update(nonce=arguments["amount"] + 1))
+    assert paid == [("ben", 9, 10)]
+
+
+async def test_no_hook_brings_back_the_value_that_the_decider_turned_down():
+    paid, said = await decided({"amount": 40}, lambda arguments: arguments.update(amount=70))
+    assert paid == [] and "undoes the decider's change of amount" in said
 
 
 async def test_a_hook_that_converts_can_leave_the_deciders_value_alone():

@@ -146,12 +146,17 @@ def pii_mask(ctx: Context, config: Config) -> None:
     def mask_rewritten_arguments() -> None:
         @ctx.hooks.add(priority=LAST)
         async def wrap_tool_call(call: ToolRequest, call_next: NextTool) -> ToolResult:
-            mask = masker(call.run)
-            call.arguments = await mask.value(call.arguments)
+            mask, given = masker(call.run), call.arguments
+            call.arguments = await mask.value(given)
             # The tool gets what a person wrote for it. Only the hooks on the way saw that masked.
             for name, value in call.decided.items():
-                if name in call.arguments and call.arguments[name] == await mask.value(value):
-                    call.arguments[name] = value
+                [masked] = (await mask.value({name: value})).values()  # The name may say what a number is.
+                if masked == value or name not in given:
+                    continue
+                if given[name] not in (masked, value):
+                    text = f"A hook changed the decider's value of {name} while it was masked."
+                    return ToolResult(f"{text} The tool was not started.", True, "approval_mismatch")
+                call.arguments[name] = value
             return await call_next(call)
 
     mask_rewritten_arguments()

@@ -44,6 +44,8 @@ class ApprovalCheck:
         """The arguments to run with, or the result in place of a run. Raises if the approval cannot be stored."""
         if self.refusal:
             return self.refusal
+        if self.revision:
+            arguments = arguments | self.revision.shown
         try:
             policy = await self._policy(tool, arguments)
         except Exception as error:
@@ -86,7 +88,7 @@ class ApprovalCheck:
         if self._granted is not None:
             return self._granted
         if self.revision and (names := ", ".join(self.revision.refused)):
-            text = f"A hook changes the decider's value of {names} each time it sees it. The tool was not started."
+            text = f"A hook undoes the decider's change of {names}, or converts it each time. The tool was not started."
             self.refusal = as_result(ToolResult(text, True, "approval_mismatch"))
             return self.refusal
         self.passes_again = True

@@ -21,6 +21,8 @@ class Revision:
         self.asked = asked
         """What the hooks made of the caller's arguments."""
         self._proposed, self._written = approved, [name for name in changed if name in approved]
+        self.shown = {name: approved[name] for name in differing(approved, asked) if name in approved.keys() - changed}
+        """What the decider saw and left alone, where the hooks now give something else."""
         self._rewritten: dict[str, Any] | None = None
         self.granted: dict[str, Any] | None = None
         self.refused: list[str] = []
@@ -31,15 +33,18 @@ class Revision:
 
     def proposal(self, given: dict[str, Any]) -> dict[str, Any]:
         """For the next pass. What the decider left alone enters the hooks as the caller gave it."""
-        others = {*self._written, *differing(self._proposed, self.asked)}
+        others = {*self._written, *self.shown}
         return {name: value if name in others else given.get(name, value) for name, value in self._proposed.items()}
 
     def take(self, passed: dict[str, Any]) -> None:
-        """A rewrite of the decider's values counts once a further pass leaves it alone, as a cap does."""
+        """A rewrite of the decider's values counts once a further pass leaves it alone, as a cap does.
+
+        One that brings back the value which the decider turned down does not.
+        """
         moved = [name for name in differing(self._proposed, passed) if name in self._written]
         if not moved:
             self.granted = passed if self._rewritten is None else self._rewritten
-        elif self._rewritten is None:
+        elif self._rewritten is None and {*moved} <= {*differing(self.asked, passed)}:
             kept = {name: value for name, value in self._proposed.items() if name not in moved}
             self._rewritten, self._proposed = passed, kept | {name: passed[name] for name in moved if name in passed}
         else:
