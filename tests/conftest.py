@@ -1,4 +1,6 @@
+import gc
 import os
+import time
 from zlib import crc32
 
 import pytest
@@ -67,6 +69,23 @@ def pytest_collection_modifyitems(config, items):
         left_out = "release" if config.getoption("--all") else "real"
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(left_out)])
         items[:] = [item for item in items if not item.get_closest_marker(left_out)]
+
+
+def pytest_collection_finish():
+    """A full collection over all that the tests import would stop a test for longer than its short timeouts."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def pass_time(monkeypatch):
+    """Sets the clock of the logs forward, so that a deadline can be too far off to pass by itself."""
+
+    def forward(seconds):
+        clock = time.time_ns
+        monkeypatch.setattr(time, "time_ns", lambda: clock() + round(seconds * 1e9))
+
+    return forward
 
 
 @pytest.fixture(autouse=True)

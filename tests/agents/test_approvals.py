@@ -71,10 +71,10 @@ async def test_changed_arguments_are_checked_and_run(bank):
     assert bank.paid == [3]
 
 
-async def test_the_model_hears_of_an_expiry(bank):
+async def test_the_model_hears_of_an_expiry(bank, pass_time):
     async with running(call("pay", amount=5), "done") as (host, model):
-        [id] = await pause(host, bank, ApprovalPolicy(expires_in=0.3))
-        await asyncio.sleep(0.3)
+        [id] = await pause(host, bank, ApprovalPolicy(expires_in=60))
+        pass_time(61)
         with failing("approval_expired"):
             await host.approvals.decide(id, approve=True, by="ben")
         await host.agents.resume("s")

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from par_host import GuardrailError, TextDelta
+from par_host.testing.agents.rig import steering
 from support.agents import Gate, call, failing, logged, running, said
 
 WHERE = pytest.mark.parametrize("elsewhere", [False, True])
@@ -75,7 +76,8 @@ async def test_steer_joins_the_turn_once_and_gives_its_result(elsewhere):
     async with busy("Both.", elsewhere=elsewhere) as (host, turn, gate, requests):
         second = {"session_id": "s", "request_id": "second", "on_busy": "steer"}
         async with host.agents.stream("a", "Second", **second) as run:
-            await asyncio.sleep(0.4)
+            async with steering(host):
+                pass  # The stream's task has yet to begin.
             gate.opened.set()
             assert "".join([event.text async for event in run if isinstance(event, TextDelta)]) == "Both."
             assert (await run.result()).text == (await turn).text == "Both."
@@ -88,8 +90,8 @@ async def test_steer_joins_the_turn_once_and_gives_its_result(elsewhere):
 @WHERE
 async def test_a_steer_that_its_turn_never_took_becomes_a_turn(elsewhere):
     async with busy("Alone.", elsewhere=elsewhere) as (host, _, _, _):
-        starting = asyncio.create_task(host.agents.start("a", "Second", session_id="s", on_busy="steer"))
-        await asyncio.sleep(0.3)
+        async with steering(host):
+            starting = asyncio.create_task(host.agents.start("a", "Second", session_id="s", on_busy="steer"))
         await host.agents.cancel("s")
         assert (await (await starting).result()).text == "Alone."
 
@@ -106,8 +108,8 @@ GUARDED = {"input_guardrails": [lambda text: "secret" not in text and "@" not in
 @WHERE
 async def test_a_refused_steer_fails_only_its_sender(elsewhere):
     async with busy("One.", elsewhere=elsewhere, agent=GUARDED) as (host, turn, gate, requests):
-        second = asyncio.create_task(host.agents.invoke("a", "A secret", session_id="s", on_busy="steer"))
-        await asyncio.sleep(0.3)
+        async with steering(host):
+            second = asyncio.create_task(host.agents.invoke("a", "A secret", session_id="s", on_busy="steer"))
         gate.opened.set()
         with pytest.raises(GuardrailError):
             await second
@@ -130,8 +132,8 @@ async def test_a_steer_that_a_hook_refuses_after_the_answer_asks_the_model_no_mo
 
         first = await host.agents.start("a", "First", session_id="s")
         await gate.entered.wait()
-        second = asyncio.create_task(host.agents.start("a", "Second", session_id="s", on_busy="steer"))
-        await asyncio.sleep(0.2)
+        async with steering(host):
+            second = asyncio.create_task(host.agents.start("a", "Second", session_id="s", on_busy="steer"))
         gate.opened.set()
         with failing("not_now"):
             await second

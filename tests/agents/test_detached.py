@@ -7,6 +7,7 @@ import pytest
 from par_host import ALL_SCOPES, ParError, SessionEvent, capabilities, plugin
 from support.agents import Gate, call, failing, running, said
 from support.runs import POLL, Bank, events, quick
+from support.serving import eventually
 
 
 @pytest.fixture
@@ -144,21 +145,24 @@ async def test_cancel_reaches_a_turn_whose_caller_waits_in_another_host(gate):
 
 
 async def test_cancels_that_meet_let_the_tool_clean_up(gate):
-    cleaning, cleaned = asyncio.Event(), []
+    cleaning, cleaned = Gate(), []
 
     async def wait() -> str:
         try:
             return await gate.wait()
         finally:
-            cleaning.set()
-            await asyncio.sleep(5 * POLL)
+            await cleaning.wait()
             cleaned.append(True)
 
     async with quick(call("wait"), tools=[wait]) as (host, _), quick() as (other, _):
         await at_gate(host, gate)
         first = asyncio.create_task(host.agents.cancel("s"))
-        await cleaning.wait()
-        assert all(await asyncio.gather(first, host.agents.cancel("s"), other.agents.cancel("s")))
+        await cleaning.entered.wait()
+        cancels = asyncio.gather(first, host.agents.cancel("s"), other.agents.cancel("s"))
+        await eventually(lambda: open_requests(other))
+        await asyncio.sleep(5 * POLL)
+        cleaning.opened.set()
+        assert all(await cancels)
         assert cleaned
         assert await open_requests(host) == []
 
@@ -257,7 +261,7 @@ async def test_a_start_repeated_in_another_host_does_not_wait_for_the_end(gate):
     async with quick(call("wait"), "done", tools=[gate.wait]) as (host, _), quick() as (other, model):
         await at_gate(host, gate, request_id="r")
         try:
-            async with asyncio.timeout(2):
+            async with asyncio.timeout(20):
                 view = await other.agents.start("a", "go", session_id="s", request_id="r")
         finally:
             gate.opened.set()

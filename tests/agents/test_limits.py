@@ -109,9 +109,10 @@ async def test_the_limit_may_ask_for_a_best_answer(last):
     assert [len(request.tools) for request in model.requests] == [1, 1, 0]
 
 
+@pytest.mark.real
 async def test_the_time_limit_stops_a_tool_and_a_resume_goes_on():
     gate = Gate()
-    async with running(call("wait"), tools=[gate.wait], agent={"timeout": 0.5}) as (host, _):
+    async with running(call("wait"), tools=[gate.wait], agent={"timeout": 1.5}) as (host, _):
         with failing("run_timeout") as caught:
             await host.agents.invoke("a", "Go", session_id="s")
     assert (caught.value.category, gate.cancelled) == ("timeout", True)

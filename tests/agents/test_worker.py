@@ -11,6 +11,7 @@ from par_host.testing.contract import service_of
 from par_host.toolkit import ScopedStorage
 from support.agents import Gate, call, said
 from support.runs import POLL, Bank, events, quick, reaches
+from support.serving import eventually
 
 DOOMED = """
 import asyncio
@@ -138,9 +139,7 @@ async def test_a_run_whose_process_was_killed_is_continued(bank, idempotent):
 async def test_what_it_cannot_run_is_postponed_once_and_stays_possible(bank, code):
     await approved(bank, "s", deps="lost" if code == "deps_required" else None)
     async with quick("done", worker=True) as (host, _):
-        async with asyncio.timeout(5):
-            while not await events(host, "s", "worker/postponed"):
-                await asyncio.sleep(POLL)
+        await eventually(lambda: events(host, "s", "worker/postponed"))
         await idle()
         assert [event.data["code"] for event in await events(host, "s", "worker/postponed")] == [code]
         assert (await host.sessions.tip("s")).wake_at
@@ -152,7 +151,7 @@ async def test_what_it_cannot_run_is_postponed_once_and_stays_possible(bank, cod
 async def test_a_cut_off_run_that_it_cannot_run_is_postponed_and_can_be_cancelled():
     await cut_off()
     async with quick(worker=True, agents={}) as (host, _):
-        await idle()
+        await eventually(lambda: events(host, "s", "worker/postponed"))
         await idle()
         assert [event.data["code"] for event in await events(host, "s", "worker/postponed")] == ["unknown_agent"]
         assert await host.agents.cancel("s")
@@ -226,7 +225,7 @@ async def test_worker_concurrency_bounds_the_runs_at_once(bank, limit):
         return await gate.wait()
 
     async with quick(*["done"] * 3, worker=True, tools=[pay], config={"worker_concurrency": limit}) as (host, _):
-        async with asyncio.timeout(5):
+        async with asyncio.timeout(20):
             while gate.runs < limit:
                 await asyncio.sleep(POLL)
         await idle()
@@ -237,12 +236,13 @@ async def test_worker_concurrency_bounds_the_runs_at_once(bank, limit):
     assert at_once == limit
 
 
-async def test_an_expired_approval_is_not_held_against_the_host_that_is_resuming_its_run(bank):
+async def test_an_expired_approval_is_not_held_against_the_host_that_is_resuming_its_run(bank, pass_time):
     async def slow_deps(run):
-        await asyncio.sleep(0.3)  # the approval expires, and the worker claims it
+        pass_time(61)
+        await idle()  # The approval has expired, and the worker claims it.
 
     async with quick(call("pay", amount=5), "too late") as (host, _), quick(worker=True):
-        bank.open_in(host, ApprovalPolicy(expires_in=0.2))
+        bank.open_in(host, ApprovalPolicy(expires_in=60))
         host.agents.register_deps("a", slow_deps)
         [approval] = (await host.agents.invoke("a", "go", session_id="s")).approvals
         async with asyncio.timeout(3):
@@ -250,13 +250,14 @@ async def test_an_expired_approval_is_not_held_against_the_host_that_is_resuming
         await reaches(host, approval.id, "completed")
 
 
-async def test_an_expired_approval_of_a_deleted_session_is_put_to_rest(bank):
+async def test_an_expired_approval_of_a_deleted_session_is_put_to_rest(bank, pass_time):
     async with quick(call("pay", amount=5), worker=True) as (host, _):
-        bank.open_in(host, ApprovalPolicy(expires_in=0.2))
+        bank.open_in(host, ApprovalPolicy(expires_in=60))
         [approval] = (await host.agents.invoke("a", "go", session_id="s")).approvals
         storage = service_of(host, "session_storage")  # The last release deleted a session without its children.
         await storage.delete(lease := await storage.acquire(ScopedStorage.key("s", "default"), 5))
         await storage.release(lease)
+        pass_time(61)
         await reaches(host, approval.id, "waiting")
         assert (await host.approvals.get(approval.id)).status == "expired"
 

@@ -139,11 +139,11 @@ async def test_rules_and_the_tools_policy_all_hold():
         assert (await it.call(name="get", id="3")).content == "500"
 
 
-async def test_expiry_and_withdrawal_are_error_results():
-    async with desk(lambda call: ApprovalPolicy(expires_in=call.arguments["amount"] / 10)) as it:
+async def test_expiry_and_withdrawal_are_error_results(pass_time):
+    async with desk(lambda call: ApprovalPolicy(expires_in=call.arguments["amount"] * 60)) as it:
         late, dropped = await it.ask(1), await it.ask(id="d")
         await it.approvals.withdraw("d")
-        await asyncio.sleep(0.11)
+        pass_time(61)
         assert [(await it.call(id=id, resumed=True)).code for id in "cd"] == ["approval_expired", "approval_withdrawn"]
         tips = [await it.host.sessions.tip(approval.id) for approval in (late, dropped)]
         assert [(tip.status, tip.wake_at) for tip in tips] == [("completed", None), ("cancelled", None)]

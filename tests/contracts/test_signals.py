@@ -32,6 +32,10 @@ class Hasty(testing.SignalsContract):
     patience = 0.2
 
 
+class Brisk(testing.SignalsContract):
+    patience = 1.5
+
+
 class Fault(Wrapper):
     def bind(self, owner):
         return self
@@ -99,7 +103,7 @@ class RaisesWhenFull(Fault):
 
 class ForgetsAtShutdown(Fault):
     def publish(self, topic, data):
-        asyncio.get_running_loop().call_later(0.15, self.real.publish, topic, data)
+        asyncio.get_running_loop().call_later(1, self.real.publish, topic, data)
 
 
 class DoesNothing(Unavailable):
@@ -122,7 +126,9 @@ class DoesNothing(Unavailable):
     ],
 )
 def test_a_fault_is_rejected(fault, test, promise, detail):
-    assert_rejected(Hasty, broken(store, fault), test, promise, detail)
+    # A fault by which nothing comes uses up the patience. Any other needs enough of it for the messages to come.
+    suites = dict.fromkeys([StaysInItsHost, SubscribesAtTheFirstRead, LeavesForAll], Hasty) | {ForgetsAtShutdown: Brisk}
+    assert_rejected(suites.get(fault, testing.SignalsContract), broken(store, fault), test, promise, detail)
 
 
 @pytest.mark.release

@@ -163,7 +163,9 @@ async def test_deltas_arrive_before_the_answer_ends_and_cancelling_leaks_nothing
 async def test_failures_are_those_of_the_plain_path(server, custom, monkeypatch, reply, code):
     monkeypatch.setattr(body, "MAX_RESPONSE_BYTES", 50_000)
     server.script(reply)
-    async with calling_openai(server, timeout=0.3, **custom) as ask:
+    # A refusal whose body never ends is reported at the timeout too, but its status must have come by then.
+    timeout = {"timeout": 0.5, "authentication_failed": 1}.get(code, 30)
+    async with calling_openai(server, timeout=timeout, **custom) as ask:
         assert (await ask.failure(stream=True)).code == code
     await until(lambda: not server.open_connections)
 

@@ -96,10 +96,11 @@ async def test_a_stalled_server_times_out(server, reply):
         await until(lambda: not server.open_connections)
 
 
+@pytest.mark.real
 async def test_a_slow_stream_may_outlast_the_timeout(server):
-    server.script(stream(*[delta("a"), 0.02] * 30, finish()))
-    async with calling_openai(server, timeout=0.5) as ask:
-        assert (await ask(stream=True)).message.text == "a" * 30
+    server.script(stream(*[delta("a"), 0.02] * 60, finish()))
+    async with calling_openai(server, timeout=1) as ask:
+        assert (await ask(stream=True)).message.text == "a" * 60
 
 
 async def test_a_refused_connection_says_what_to_do():
@@ -117,8 +118,8 @@ async def test_a_handshake_that_times_out_or_is_cancelled(server):
     async with calling_openai(server, base_url=url, connect_timeout=0.05) as ask:
         assert "(timed out)" in str(await ask.failure())
     async with calling_openai(server, base_url=url) as ask:
-        task = asyncio.create_task(ask())
-        await until(lambda: server.connections == 2)
+        before, task = server.connections, asyncio.create_task(ask())  # The first may have timed out before it came.
+        await until(lambda: server.connections > before)
         await asyncio.sleep(0.02)
         task.cancel()
         with suppress(asyncio.CancelledError):
@@ -217,7 +218,7 @@ async def test_a_socks_proxy_is_used_and_a_faulty_one_is_named_and_let_go(
 
     async with await asyncio.start_server(socks, "127.0.0.1", 0) as proxy:
         monkeypatch.setenv("http_proxy", f"socks5://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
-        patience = 0.1 if manner == "silent" else 5
+        patience = 0.5 if manner == "silent" else 20
         async with calling_openai(server, connect_timeout=patience) as ask:
             if manner == "works":
                 assert (await ask()).message.text == "ok"

@@ -323,8 +323,9 @@ async def test_a_call_that_was_cut_off_finds_its_task_and_a_timeout_cancels_it()
             await host.agents.start("boss", "Go", session_id="s")
             await eventually(lambda: asyncio.sleep(0, ledger()))
         Path("go").touch()
-        async with local(f"{url}/a2a/assistant", relay, ask("slow:never"), relay, timeout=0.3) as host:
+        async with local(f"{url}/a2a/assistant", relay) as host:
             assert (await host.agents.resume("s")).text == "Results: ended"
+        async with local(f"{url}/a2a/assistant", ask("slow:never"), relay, timeout=2) as host:
             await host.agents.invoke("boss", "Again")
         assert ledger() == ["began", "ended", "began"]
         await eventually(lambda: has_cancelled(remote))

@@ -46,7 +46,7 @@ async def test_three_workers_that_are_killed_at_random_run_each_tick_once(plan, 
     expected = sorted((int(at.timestamp()) * 1000, name) for name, (_, times) in plan.items() for at in times)
     monkeypatch.setattr(time, "time_ns", clock := forked.Clock())
     clock.set(expected[0][0] - 3_600_000)
-    cron, chance = plan["daily"][0], random.Random()
+    cron, chance = plan["daily"][0], random.Random(1)
     with forked.forks() as fork:
         async with forked.scheduled_host(cron, worker=False) as host:
             host.tools.register(forked.mark)

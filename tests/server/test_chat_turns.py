@@ -7,7 +7,8 @@ import pytest
 
 from par_host import Agent, GuardrailError, Message, ModelResponse, TextDelta, ToolContext
 from par_host.testing import ScriptedModel
-from support.serving import TOKENS, bearer, eventually, frames, refusal, served
+from par_host.testing.agents.rig import steering, until
+from support.serving import TOKENS, bearer, frames, refusal, served
 from support.teller import ledger
 
 pytestmark = pytest.mark.usefixtures("empty_directory")
@@ -181,19 +182,16 @@ async def test_a_clients_turn_gets_the_registered_deps():
 
 async def test_a_second_message_on_another_server():
     model = Halting("", "", "Steered")
-    async with server(model) as (_, one), server(model) as (_, other):
+    async with server(model) as (host, one), server(model) as (_, other):
         await run(one, wait=False)
         await model.halted.wait()
         assert refusal(await run(other, "No", on_busy="reject")) == (409, "session_busy")
         assert (await run(other, "Instead", on_busy="interrupt", wait=False)).status_code == 202
-        steering = asyncio.ensure_future(run(other, "Also", on_busy="steer"))
-
-        async def has_arrived():
-            return len(model.requests) == 2 and bool(await asyncio.sleep(0.2, True))
-
-        await eventually(has_arrived)
+        await until(lambda: len(model.requests) == 2)
+        async with steering(host):
+            third = asyncio.ensure_future(run(other, "Also", on_busy="steer"))
         model.go.set()
-        assert (await steering).json()["text"] == "Steered"
+        assert (await third).json()["text"] == "Steered"
         assert [each.text for each in model.requests[-1].messages] == [
             "Go",
             "One two ",

@@ -121,7 +121,7 @@ async def test_clients_that_leave_leave_nothing_behind():
 
 @pytest.mark.real
 async def test_clients_that_stall_are_dropped():
-    async with served(client_timeout=0.2) as (host, client):
+    async with served(client_timeout=1) as (host, client):
         for _ in range(4):
             await host.agents.invoke("assistant", "x" * 2_000_000, session_id="s")
         stalls = [
@@ -132,7 +132,7 @@ async def test_clients_that_stall_are_dropped():
         ]
         connections = [await send_raw(client, data) for data in stalls]
         assert (await client.get("/health")).status_code == 200
-        await asyncio.sleep(1)
+        await asyncio.sleep(3)
         async with asyncio.timeout(10):
             silent, headless, bodiless, deaf = [await reader.read() for reader, _ in connections]
         for _, writer in connections:

@@ -223,7 +223,7 @@ async def test_the_sdks_retry_after_a_timeout_repeats_no_tool(rig):
     rig.offer_refund()
     rig.model.script("Warm.", REFUND, lambda request: asyncio.Event().wait(), "Done.")
     await rig.ask(user("Warm up"))
-    assert (await rig.ask(user("Refund"), timeout=0.5))[0] == "Done."
+    assert (await rig.ask(user("Refund"), timeout=2))[0] == "Done."
     assert rig.refunds == 1 and rig.seen()[-1] == ("tool", "Refunded.")
 
 

@@ -86,7 +86,7 @@ async def test_retention_deletes_old_finished_families_and_nothing_else(monkeypa
         assert await ids(host) == everything, "retention is off by default"
         keeping = {"services": {"sessions": {"retention_days": 5}}}
         async with host.sessions.exclusive("held-step"), Host.from_dict(keeping), asyncio.timeout(20):
-            while "old" in await ids(host):
+            while {"old", "old-step"} & await ids(host):
                 await asyncio.sleep(0.01)
             await asyncio.sleep(0.05)
         assert everything - await ids(host) == {"old", "old-step"}

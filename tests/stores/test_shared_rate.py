@@ -19,7 +19,7 @@ class Model:
         return ModelResponse(Message("assistant", ("ok",)))
 
 async def main():
-    limit = {"max_requests": 10, "window": 0.5}
+    limit = {"max_requests": 10, "window": 2}
     tree = {"services": {"session_storage": json.loads(sys.argv[1])}, "plugins": {"rate_limit": limit}}
     async with Host.from_dict(tree, instances={"providers.p": Model()}) as host:
         print(flush=True)
@@ -42,4 +42,4 @@ async def test_processes_share_a_window(durable):
     began = sorted(float(line) for output, _ in outputs for line in output.split())
     assert len(began) == 27
     # Apart, they would all begin at once. The margin is for a process that is held up just before it calls.
-    assert min(late - early for early, late in zip(began, began[10:], strict=False)) > 0.3
+    assert min(late - early for early, late in zip(began, began[10:], strict=False)) > 1.2

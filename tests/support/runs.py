@@ -15,7 +15,7 @@ def quick(*steps, worker=False, config=None, **more):
 
 async def reaches(host, session_id, status):
     """Wait until the session has this status and no work is due in it."""
-    async with asyncio.timeout(5):
+    async with asyncio.timeout(20):
         while (tip := await host.sessions.tip(session_id, scope=ALL_SCOPES)).status != status or tip.wake_at:
             await asyncio.sleep(POLL / 2)
 

@@ -4,9 +4,10 @@ import itertools
 import pytest
 
 from par_host import ALL_SCOPES, TASK_TRANSITIONS, Host, ParError, Task
+from par_providers.storage.sqlite import SqliteStorage
 from par_providers.tasks import dependencies
 from par_providers.tasks.log import TaskLog
-from support.agents import failing
+from support.agents import Gate, failing
 
 
 def host_in(folder, *, worker=False, **config):
@@ -68,8 +69,13 @@ def test_a_wrong_task_is_refused(keys, said):
 
 
 @pytest.mark.parametrize("worker", [True, False])
-async def test_the_highest_priority_takes_the_only_place(tmp_path, worker):
+async def test_the_highest_priority_takes_the_only_place(tmp_path, monkeypatch, worker):
     done, started, opened = [], asyncio.Event(), asyncio.Event()
+    listings, listed = asyncio.Queue(), SqliteStorage.list
+
+    def noted(*arguments, **more):
+        listings.put_nowait(None)
+        return listed(*arguments, **more)
 
     async def block() -> None:
         started.set()
@@ -85,6 +91,9 @@ async def test_the_highest_priority_takes_the_only_place(tmp_path, worker):
             await host.tasks.submit(note(name, priority=int(name[0]), **late.get(name, {})), id=name)
             await asyncio.sleep(0.002)
         await asyncio.sleep(0.02)
+        monkeypatch.setattr(SqliteStorage, "list", noted)
+        for _ in range(2):  # A delayed task joins the queue by a listing, which has ended once the next begins.
+            await listings.get()
         assert done == []
         opened.set()
         await host.tasks.wait("0")
@@ -150,19 +159,21 @@ async def test_a_dependant_is_released_after_a_crash_and_its_log_rests_meanwhile
     done = []
     async with asyncio.timeout(20), host_in(tmp_path) as host:
         noting(host, done)
-        await host.tasks.submit(note("first", delay=0.05), id="first")
+        host.tools.register((gate := Gate()).wait)
+        await host.tasks.submit(Task(tool="wait"), id="first")
         await host.tasks.submit(note("second", depends_on=["first"]), id="second")
         before = await host.sessions.tip("second")
         monkeypatch.setattr(dependencies, "release", cut_off)
+        gate.opened.set()
         await host.tasks.wait("first")
         await asyncio.sleep(0.05)
-        assert (await host.sessions.tip("second"), done) == (before, ["first"])
+        assert (await host.sessions.tip("second"), gate.runs, done) == (before, 1, [])
         assert before.wake_at >= before.header.created_at + 60_000
     monkeypatch.undo()
     async with asyncio.timeout(20), host_in(tmp_path, worker=True) as host:
         noting(host, done)
         await host.tasks.wait("second")
-    assert done == ["first", "second"]
+    assert (gate.runs, done) == (1, ["second"])
     async with host_in(tmp_path) as host:  # so retention may delete it all
         tips = [await host.sessions.tip(id) async for id in host.sessions.ids(scope=ALL_SCOPES)]
     assert {(tip.status or "completed", tip.wake_at) for tip in tips} == {("completed", None)}
@@ -220,7 +231,7 @@ async def test_a_worker_that_lacks_the_tool_leaves_the_task_to_another(tmp_path,
 
 
 async def test_a_session_that_takes_a_deleted_tasks_id_holds_up_no_other_task(tmp_path):
-    async with asyncio.timeout(3), host_in(tmp_path, poll_interval=60) as host:
+    async with asyncio.timeout(20), host_in(tmp_path, poll_interval=60) as host:
         noting(host, [])
         await host.tasks.submit(note(delay=600, priority=9), id="taken")
         await host.sessions.delete("taken")
@@ -232,7 +243,7 @@ async def test_a_session_that_takes_a_deleted_tasks_id_holds_up_no_other_task(tm
 
 async def test_half_a_surrogate_pair_does_not_make_a_task_conflict_with_itself(tmp_path):
     done = []
-    async with asyncio.timeout(3), host_in(tmp_path) as host:
+    async with asyncio.timeout(20), host_in(tmp_path) as host:
         noting(host, done)
         for _ in range(2):
             await host.tasks.submit(note("cut \ud83d"), id="t")

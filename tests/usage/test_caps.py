@@ -14,14 +14,16 @@ from support.agents import call, cancelled, failing
 from support.spending import Paid, outcome, paying, total
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def move_to(monkeypatch):
+    """Every test begins at noon, so that no period ends within it."""
     real = time.time_ns
 
     def move(day):
         shift = int(datetime.fromisoformat(day).replace(hour=12, tzinfo=UTC).timestamp() * 1e9) - real()
         monkeypatch.setattr(time, "time_ns", lambda: real() + shift)
 
+    move("2027-01-15")
     return move
 
 
@@ -58,11 +60,16 @@ async def test_a_scope_may_have_a_cap_of_its_own():
 
 
 async def test_calls_far_from_the_cap_run_at_once():
-    async with paying(model := Paid(), scope_money=10_000) as host:
+    class Meeting(Paid):
+        async def complete(self, request):
+            if self.calls:
+                await everyone.wait()
+            return await super().complete(request)
+
+    everyone = asyncio.Barrier(30)
+    async with paying(Meeting(), scope_money=10_000) as host, asyncio.timeout(20):
         await chat(host)
-        model.seconds = 0.3
         assert await asyncio.gather(*[chat(host) for _ in range(30)]) == ["completed"] * 30
-        assert model.most_at_once == 30
 
 
 async def test_a_call_that_waited_for_a_cheap_one_is_not_refused():

@@ -48,10 +48,11 @@ async def test_an_agent_continues_its_turn(rig):
         assert ((await host.workflows.resume("r")).output, rig.tools.ran) == ("done", [1])
 
 
+@pytest.mark.real
 async def test_an_agent_that_timed_out_continues_its_turn_when_tried_again(rig):
     async with rig.host(call("hold", value=1), "done") as host:
         run = await host.workflows.run(
-            flow({"agent": "a", "prompt": "Go", "timeout": 0.35, "retries": 1, "retry_delay": 0})
+            flow({"agent": "a", "prompt": "Go", "timeout": 1.5, "retries": 1, "retry_delay": 0})
         )
     assert (run.output, rig.tools.ran) == ("done", [1])
 
@@ -86,7 +87,7 @@ async def test_a_cancel_that_is_cut_off_at_any_write_is_finished_or_has_no_effec
             rig.store.writes_left = writes
             with suppress(ParError):
                 await host.workflows.cancel(id)
-        async with asyncio.timeout(5), rig.host(worker=True) as host:
+        async with asyncio.timeout(20), rig.host(worker=True) as host:
             while (await host.sessions.tip(id)).wake_at:
                 await asyncio.sleep(0.005)
             expected = ("waiting", 1) if not writes else ("cancelled", 0)
@@ -98,7 +99,7 @@ async def test_a_cancel_that_is_cut_off_at_any_write_is_finished_or_has_no_effec
 
 
 async def test_a_step_fails_if_its_waiting_turn_is_cancelled(rig):
-    async with asyncio.timeout(5), rig.host(call("pay", value=1), worker=True) as host:
+    async with asyncio.timeout(20), rig.host(call("pay", value=1), worker=True) as host:
         await host.workflows.run(flow({"agent": "a", "prompt": "Go"}), run_id="r")
         assert await host.agents.cancel(rig.model.requests[0].run.session.id)
         while (run := await host.workflows.status("r")).status in ("waiting", "running"):

@@ -71,11 +71,11 @@ async def test_a_decision_costs_the_same_however_many_items_wait_or_have_ended(s
     assert all(many[what] <= 1.2 * few[what] for what in many), (few, many)
 
 
-async def test_an_item_expires_though_nobody_has_touched_it(rig):
-    brief = {"approval": "brief", "timeout": 0.2, "on_failure": {"approval": "instead"}}
+async def test_an_item_expires_though_nobody_has_touched_it(rig, pass_time):
+    brief = {"approval": "brief", "timeout": 60, "on_failure": {"approval": "instead"}}
     async with rig.host() as host:
         await host.workflows.run(flow({"parallel": [{"approval": "a"}, brief, {"approval": "b"}]}), run_id="r")
-        await asyncio.sleep(0.21)
+        pass_time(61)
         assert [each.prompt for each in (await host.workflows.resume("r")).approvals] == ["a", "instead", "b"]
 
 

@@ -9,7 +9,18 @@ from par_host import Agent, Event, Message, ModelRequest, ModelResponse, ParErro
 from par_host.testing.agents.chat import BUSY, CLIENT
 from par_host.testing.agents.definitions import DEFINED, GUARDED
 from par_host.testing.agents.detached import DETACHED
-from par_host.testing.agents.rig import ERRORS, SAME_RUN, Rig, ServiceContract, Work, promises, refused, same, until
+from par_host.testing.agents.rig import (
+    ERRORS,
+    SAME_RUN,
+    Rig,
+    ServiceContract,
+    Work,
+    promises,
+    refused,
+    same,
+    steering,
+    until,
+)
 from par_host.testing.scripted import ScriptedModel
 
 call = ScriptedModel.call
@@ -116,9 +127,11 @@ class CallTests(ServiceContract):
             send = partial(host.agents.invoke, "a", session_id="s", scope="ana")
             first = asyncio.create_task(send("Go.", client_tools=[{"name": "pick"}]))
             await until(lambda: work.waits, first)
-            asyncio.get_running_loop().call_later(0.3, work.opened.set)  # Nothing shows that a message has arrived.
+            async with steering(host):
+                second = asyncio.create_task(send("Secret", on_busy="steer"))
+            work.opened.set()
             with refused("guardrail_tripped", "a steer with a secret"):
-                await send("Secret", on_busy="steer")
+                await second
             same((await first).status, "waiting", "the turn")
             with refused("down", "the turn that interrupts"):
                 await send("Stop.", on_busy="interrupt")

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from par_host import ToolResult, Turn
-from par_host.testing.agents.rig import Rig, ServiceContract, Work, promises, refused, said, same, until
+from par_host.testing.agents.rig import Rig, ServiceContract, Work, promises, refused, said, same, steering, until
 from par_host.testing.scripted import ScriptedModel
 
 CLIENT = "The promise of client tools (the turn waits durably, and takes each result once, in any host)"
@@ -69,8 +69,8 @@ class ChatTests(ServiceContract):
                 with refused("guardrail_tripped", "an interruption with a secret"):
                     await sender.agents.invoke("a", "A secret", session_id=id, on_busy="interrupt")
                 steer = partial(sender.agents.invoke, "a", session_id=id, request_id="r", on_busy="steer")
-                second = asyncio.create_task(steer("Second"))
-                await asyncio.sleep(0.3)  # Nothing shows that a message has arrived until the turn takes it.
+                async with steering(sender):
+                    second = asyncio.create_task(steer("Second"))
                 work.opened.set()
                 same(
                     [(await it).text for it in (first.result(), second, steer("Second"))], ["Both."] * 3, "the answers"

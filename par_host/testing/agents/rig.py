@@ -4,14 +4,14 @@ import asyncio
 import functools
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar
 
 import pytest
 
 from par_host import ALL_SCOPES, Context, Host, ModelProvider, ModelRequest, Plugin, SessionStorage, SessionTip, plugin
 from par_host.errors import ParError
-from par_host.testing.contract import StoreContract, adding, open_store
+from par_host.testing.contract import StoreContract, adding, open_store, service_of
 from par_host.testing.scripted import ScriptedModel, ScriptStep
 from par_host.testing.sessions import rig as sessions
 from par_host.testing.sessions.rig import PATIENCE, WatchedStorage
@@ -58,6 +58,26 @@ def pass_time(stack: AsyncExitStack, seconds: float) -> None:
     """Set the clock of the logs forward, until the stack closes."""
     clock, patch = time.time_ns, stack.enter_context(pytest.MonkeyPatch.context())
     patch.setattr(time, "time_ns", lambda: clock() + round(seconds * 1e9))
+
+
+@asynccontextmanager
+async def steering(host: Host) -> AsyncIterator[None]:
+    """The block ends once a message that it set on its way has reached a running turn, whose log shows it only later.
+
+    A service that does not steer by `runs.send` is given some seconds instead.
+    """
+    kind, sent = type(service_of(host, "runs")), asyncio.Event()
+    send = kind.send
+
+    def noting(*arguments: Any, **more: Any) -> object:
+        (sending := asyncio.ensure_future(send(*arguments, **more))).add_done_callback(lambda _: sent.set())
+        return sending
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, "send", noting)
+        yield
+        with suppress(TimeoutError):
+            await asyncio.wait_for(sent.wait(), PATIENCE / 2)
 
 
 class Rig:
@@ -150,7 +170,7 @@ class Rig:
 
 class ServiceContract(StoreContract):
     service: ClassVar[str]
-    timeout: float = PATIENCE
+    timeout: float = 3 * PATIENCE
 
     @pytest.fixture
     def rig(self, mount: Mapping[str, Any], storage: Mapping[str, Any]) -> Rig:

@@ -83,18 +83,22 @@ class LeaseContract(Contract):
 
     async def test_a_busy_holder_does_not_starve_a_waiter(self, mount: Table) -> None:
         async def one_turn(storage: SessionStorage) -> None:
-            await storage.release(await take(storage, "s", PATIENCE))
+            turns.append(lease := await take(storage, "s", PATIENCE))
+            await storage.release(lease)
 
+        turns = list[object]()
         async with opened_twice(mount) as (storage, other):
             await one_turn(other)  # so that it is connected
             for _ in range(4):  # since one that merely polls is sometimes lucky
                 lease = await take(storage, "s")
+                turns.clear()
                 waiter = asyncio.ensure_future(one_turn(other))
-                for _ in range(3):
-                    await asyncio.sleep(0.03)
+                for pause in 0.03, 0.2, 1:  # On a busy machine, the waiter may be slow to get in line.
+                    await asyncio.sleep(pause)
                     await storage.release(lease)
                     lease = await take(storage, "s", PATIENCE)
-                served = waiter.done()
+                    if served := bool(turns):
+                        break
                 await storage.release(lease)
                 await waiter
                 assert served, "A holder that releases and asks again must not starve a waiter."

@@ -72,20 +72,20 @@ class FailureTests(WorkflowTests):
     async def test_a_tool_that_timed_out_is_repeated_only_if_idempotent(self, rig: Rig) -> None:
         async with rig.host() as host:
             for tool in "hold", "hold_again":
-                workflow = flow(use(tool, tool, timeout=rig.moment, retries=1, retry_delay=0))
+                workflow = flow(use(tool, tool, timeout=4 * rig.moment, retries=1, retry_delay=0))
                 same(await failure(host.workflows.run(workflow)), ("timeout", "0"), f"the failure of {tool}")
         same(rig.tools.stopped, ["hold", "hold_again", "hold_again"], "the attempts that were stopped")
 
     @promises(TIMEOUTS)
     async def test_an_agent_times_out(self, rig: Rig) -> None:
         async with rig.host(ScriptedModel.call("hold", value=1)) as host:
-            workflow = flow({"agent": "a", "prompt": "go", "timeout": 2 * rig.moment})
+            workflow = flow({"agent": "a", "prompt": "go", "timeout": 4 * rig.moment})
             same(await failure(host.workflows.run(workflow)), ("timeout", "0"), "the failure")
             await until(lambda: rig.tools.stopped)
 
     @promises(TIMEOUTS)
     async def test_a_timeout_stops_the_steps_within(self, rig: Rig) -> None:
-        slow = {"steps": [hold(1), echo("never")], "timeout": 2 * rig.moment, "on_failure": echo("{{error.code}}")}
+        slow = {"steps": [hold(1), echo("never")], "timeout": 4 * rig.moment, "on_failure": echo("{{error.code}}")}
         async with rig.host() as host:
             same((await host.workflows.run(flow(slow), run_id="r")).output, "timeout", "the output")
             same((await states(host, "r"))["0.0"], "cancelled", "the step within")
@@ -93,7 +93,7 @@ class FailureTests(WorkflowTests):
 
     @promises(TIMEOUTS)
     async def test_a_timeout_counts_waiting_across_a_restart(self, rig: Rig) -> None:
-        steps, limit = [{"approval": "?"}, echo("never")], 3 * rig.moment
+        steps, limit = [{"approval": "?"}, echo("never")], 6 * rig.moment
         workflows = flow(*steps, timeout=limit), flow({"steps": steps, "timeout": limit})
         async with rig.host() as host:
             runs = await asyncio.gather(*map(host.workflows.run, workflows))

@@ -149,7 +149,7 @@ class WaitTests(WorkflowTests):
 
     @promises(WORKERS)
     async def test_a_worker_continues_after_an_expiry(self, rig: Rig) -> None:
-        workflow = flow({"approval": "?", "timeout": 2 * rig.moment, "on_failure": echo("{{error.code}}")})
+        workflow = flow({"approval": "?", "timeout": 4 * rig.moment, "on_failure": echo("{{error.code}}")})
         async with rig.host() as host:
             run = await host.workflows.run(workflow, run_id="r")
             same([each.expires_at for each in run.approvals], [run.deadline], "the deadline")
