@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from par_host import ALL_SCOPES, Host, ListSessions, ParError, SearchSessions, SumSessions
+from par_host import ALL_SCOPES, Host, ListSessions, ParError, SearchSessions, SumSessions, TraceLineage
 from par_host.testing.storage.harness import files_holding
 from par_providers.queries import catching_up, postgres, postgres_tables
 from par_providers.queries.postgres_tables import PostgresTables
@@ -174,6 +174,21 @@ async def test_a_search_ends_though_each_try_meets_an_erase(dsn, monkeypatch):
         await say(other, "b", "banana", scope="ben")
         monkeypatch.setattr(PostgresTables, "find", after_an_erase)
         assert await found(reader, "apple") == ["a"] and erased
+
+
+@real
+async def test_a_lineage_is_found_although_its_rows_were_dropped_meanwhile(dsn, monkeypatch):
+    index, find = {"session_query": {"use": "postgres", "dsn": dsn}}, PostgresTables.find
+
+    async def erasing(*arguments):
+        monkeypatch.setattr(PostgresTables, "find", find)
+        await other.erase("ana")
+        return await find(*arguments)
+
+    async with host_of(index) as reader, host_of(index, session_storage={"use": "memory"}) as other:
+        await say(reader, "a", "apple")
+        monkeypatch.setattr(PostgresTables, "find", erasing)
+        assert (await reader.session_query.query(TraceLineage("a", scope="ana"))).session.id == "a"
 
 
 @real

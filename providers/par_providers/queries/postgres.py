@@ -86,7 +86,12 @@ class PostgresQueries:
             await CatchUp(self._logs, self._tables).run(await self._tables.open(), damaged_too=self._first)
             self._first, era = False, self._tables.era
         self._sweeping = self._sweeping or asyncio.create_task(self._sweep(), name="par-index")
-        yield Overlay(self._logs, self._tables, live, await self._tables.summaries(live) if live else {})
+        try:
+            yield Overlay(self._logs, self._tables, live, await self._tables.summaries(live) if live else {})
+        except ParError as error:
+            if error.code == "session_not_found" and await self._tables.has_dropped(era):
+                raise _RowsDropped from None
+            raise
         if await self._tables.has_dropped(era):
             raise _RowsDropped
 
