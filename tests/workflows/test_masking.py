@@ -132,3 +132,28 @@ async def test_a_prompt_of_which_nothing_is_left_is_refused():
             await host.workflows.run(flow(ask("{{to}}"), {"approval": "{{to}}"}), {"to": MAIL}, run_id="r")
         assert [step.status for step in await host.workflows.steps("r")] == ["failed"]
         assert await host.tasks.list() == []
+
+
+async def test_no_stored_digest_gives_a_masked_value_away_and_a_reused_id_still_shows():
+    async def begin(host, who):
+        yield host.agents.invoke("a", f"Mail {who}", session_id="s", request_id="r")
+        yield host.workflows.run("greet", {"who": who}, run_id="w")
+        yield host.tasks.submit(Task(agent="a", prompt=f"Mail {who}"), id="t", run_here=False)
+
+    async with opened() as host:
+        for _ in range(2):
+            async for work in begin(host, MAIL):
+                await work
+        async for work in begin(host, OTHER):
+            with pytest.raises(ParError) as caught:
+                await work
+            assert caught.value.code == "request_conflict"
+        firsts = [(await host.sessions.read(id))[0].data for id in "swt"]
+        assert [len(data["digest"]) for data in firsts] == [4] * 3
+        assert [event.type for event in await host.sessions.read("s")].count("turn/start") == 1
+
+
+async def test_a_pattern_that_matches_the_replacement_masks_once():
+    async with opened(patterns=[r"\b[A-Z0-9]{8}\b"]) as host:
+        run = await host.workflows.run("greet", {"who": "AB12CD34, REDACTED"})
+    assert run.output == f"Hi {X}, {X}"

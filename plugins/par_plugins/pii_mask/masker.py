@@ -117,8 +117,15 @@ class Masker:
         offset = 0
         for line in text.split("\n") if self._own else ():
             for pattern in self._own:
-                yield from ((offset + m.start(), offset + m.end()) for m in pattern.finditer(line) if m[0])
+                matches = (match for match in pattern.finditer(line) if not self._is_masked(match))
+                yield from ((offset + match.start(), offset + match.end()) for match in matches)
             offset += len(line) + 1
+
+    def _is_masked(self, match: re.Match[str]) -> bool:
+        """A text is masked at several stages, and a pattern may match a part of the replacement itself."""
+        length = len(self._replacement)
+        around = match.string[max(match.end() - length, 0) : match.start() + length]
+        return not match[0] or (length > 0 and self._replacement in around)
 
     def _number_spans(self, text: str, before: str) -> Iterator[tuple[int, int]]:
         def lead(match: re.Match[str]) -> str:

@@ -127,10 +127,11 @@ class TurnHandler:
         runner, work = TurnRunner(self._registry, call, session, context), Work("turn", name, session.header)
         with await observe(self._ctx, work, merged(agent.options, call.options)):
             imported = session.surface if session.seq and session.turn is None else None
+            given = [*call.input]
             turn = await runner.prepare(agent, call.input)
             for seq, data in await guardrails.imported_changes(turn, imported) if imported else ():
                 session.append("user/message", data, Replace(seq, seq))
-            self._start(call, run, runner, request)
+            self._start(call, run, runner, journal.as_stored(request, [*turn.input] != given))
             return await self._drive(call, run, runner, work, partial(journal.note_input, session, turn))
 
     def _start(self, call: TurnRequest, run: ActiveRun, runner: TurnRunner, more: Mapping[str, Any]) -> None:
@@ -268,7 +269,7 @@ class TurnHandler:
         if not turn.start:
             cause = f"The turn of the request {name!r} was rewound."
             raise ParError(cause, code="request_superseded", remedy="To send it again, give it a new id.")
-        if request["digest"] not in turn.digests:
+        if not request["digest"].startswith(tuple(turn.digests)):
             cause = f"The request id {name!r} was used with other input, or another agent."
             raise ParError(cause, code="request_conflict", remedy="Give each request an id of its own.")
         if turn.status == "completed" or (call.parent and turn.was_called_off):

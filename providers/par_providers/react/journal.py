@@ -35,6 +35,11 @@ def digest(request_id: str, agent: str, parts: Sequence[str | Image | File]) -> 
     return hashlib.sha256(json.dumps([request_id, agent, _content(parts)], default=File.to_part).encode()).hexdigest()
 
 
+def as_stored(request: Mapping[str, str], is_masked: bool) -> dict[str, str]:
+    """Against a whole digest, a masked number could be found by trying each. A short one still shows a reused id."""
+    return {name: value[:4] if name == "digest" and is_masked else value for name, value in request.items()}
+
+
 def note_input(session: LogicalSession, turn: Turn, request: Mapping[str, Any] | None = None) -> None:
     for source, text in turn.context:
         note(session, source, text)

@@ -246,7 +246,8 @@ class TurnRunner:
                 self.turn, self.clock = before
                 journal.note_refusal(self._session, message.request["request_id"], error)
             else:
-                journal.note_input(self._session, turn, message.request or {"request_id": message.id})
+                request = journal.as_stored(message.request, [*turn.input] != [*message.input])
+                journal.note_input(self._session, turn, request or {"request_id": message.id})
                 self.call.untaken.pop(message.id, None)
                 self._steps, self._continuations, self._corrections, self.is_last_step = 0, 0, 0, False
                 is_taken, follow_up = True, False

@@ -295,9 +295,9 @@ class Agents:
             tip = await self._ctx.sessions.tip(call.session_id, scope=call.scope)
             if tip.status == "running" and (start := await record.latest_start(read, tip.seq)) is not None:
                 turn = await record.read(read, start, tip.seq)
-                if turn.has_input and turn.start.get("digest") == journal.digest(
-                    call.request_id, call.agent or "", call.input
-                ):
+                digest = journal.digest(call.request_id, call.agent or "", call.input)
+                is_same = turn.start.get("request_id") == call.request_id and digest.startswith(turn.start["digest"])
+                if turn.has_input and is_same:
                     return start
         return None
 

@@ -159,7 +159,8 @@ def _check_statuses(statuses: Collection[str]) -> None:
 
 
 def _digest(id: str, prompt: str) -> str:
-    return sha256(ascii([id, prompt]).encode()).hexdigest()
+    """Short, or a masked number could be found by trying each."""
+    return sha256(ascii([id, prompt]).encode()).hexdigest()[:4]
 
 
 def _taken(id: str) -> ParError:

@@ -157,9 +157,9 @@ class WorkflowHandler:
 
 
 def digest(run_id: str, start: Mapping[str, Any]) -> str:
-    """Of the inputs as they were given. A start keeps it if they were masked."""
+    """Of the inputs as they were given. A start keeps it if they were masked, so it is too short to give them away."""
     given = start.get("digest")
-    return given or sha256(json.dumps(as_logged([run_id, start["inputs"]]), sort_keys=True).encode()).hexdigest()
+    return given or sha256(json.dumps(as_logged([run_id, start["inputs"]]), sort_keys=True).encode()).hexdigest()[:4]
 
 
 def check_repeat(log: RunLog, start: Mapping[str, Any]) -> None:
