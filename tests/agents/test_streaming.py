@@ -24,6 +24,7 @@ async def test_a_stopped_turn_keeps_its_text_and_a_resume_goes_on_from_it(from_a
         async with host.agents.stream("a", "Tell.", session_id="s") as run:
             async for event in run:
                 if event == TextDelta("a"):
+                    await host.sessions.flush(host.sessions.get("s"))  # The first write overlaps with the model call.
                     assert await other.agents.cancel("s") if from_afar else run.cancel() is None
                     break
         [cut] = await logged(host, "s", "assistant/message")
