@@ -54,7 +54,7 @@ class ActiveRun(Protocol):
 
     session: LogicalSession
     args: Any
-    """What `start` was given. It is never stored, so a worker has None."""
+    """What `start` was given. It is never stored, so a worker has None, and it is dropped once the run's task ends."""
     messages: deque[RunMessage] | None
     """Where `send` puts input. A handler that takes any sets it, and sets None again once it takes no more."""
 

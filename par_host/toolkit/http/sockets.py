@@ -8,6 +8,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from ipaddress import ip_address
 from typing import Any, TypeVar, cast
 
@@ -42,6 +43,9 @@ class Sockets:
             raise errors.ConnectError(str(error)) from error
         with suppress(OSError):  # the peer may have hung up already, as the first read will tell
             keep_alive(transport.get_extra_info("socket"), **KEEP_ALIVE)
+        # The loop's callbacks keep their context, and the caller's would keep its run for as long as the connection.
+        transport.pause_reading()
+        Context().run(transport.resume_reading)
         return socket
 
 
@@ -124,7 +128,7 @@ class _Socket(asyncio.BufferedProtocol):
         if self._timer is None or self._timer.when() > self._deadline:
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.call_at(self._deadline, self._expire)
+            self._timer = self._loop.call_at(self._deadline, self._expire, context=Context())
 
     def _expire(self) -> None:
         timer, self._timer = self._timer, None

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from contextvars import Context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -156,7 +157,7 @@ class SqliteDatabase:
             if self._connections:
                 return self._connections
             if self._opening is None or self._opening.done():  # a failure is not final: the user may have mended it
-                self._opening = asyncio.create_task(self._start())
+                self._opening = asyncio.create_task(self._start(), context=Context())  # Its timer outlives the caller.
                 self._opening.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.shield(self._opening)
         raise self._failure("is closed", "Use it while its host is running.")

@@ -381,7 +381,9 @@ class Runs:
                 self._live.announce(key := key_of(run.session.header), after_run=True)
                 if not is_unfinished(run.session):
                     self._finder.own.pop(key, None)
-            run.listener = None
+            # All three refer back to the run, which would stay in memory with its caller's `deps`.
+            run.listener = run.args = None
+            context.run(current.set, None)
 
         context = contextvars.Context() if run.claimed else contextvars.copy_context()
         context.run(current.set, run)

@@ -90,6 +90,7 @@ class LogWriter:
                 self.lost = failure  # what is still queued will never be written
             if self._finish:
                 await self._finish()
+                self._finish = self._task = None  # Each refers back to the session, which would then stay in memory.
         return failure
 
     def _has_work(self) -> bool:

@@ -111,7 +111,7 @@ class ToolExecution:
 
         def release(_: object) -> None:
             if self._thread and not self._thread.done():
-                self._thread.add_done_callback(release)
+                self._thread.add_done_callback(lambda _: limiter.release(slot))
             else:
                 limiter.release(slot)
 
