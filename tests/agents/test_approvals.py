@@ -111,16 +111,12 @@ async def test_cancel_abandons_a_waiting_turn_and_withdraws_its_approvals(bank):
     assert bank.paid == []
 
 
-@pytest.mark.parametrize("ending", ["cancel", "failure"])
-async def test_ending_an_imported_copy_spares_the_approval_of_its_source(bank, ending):
+async def test_a_failure_in_an_imported_copy_spares_the_approval_of_its_source(bank):
     async with running(call("pay", amount=5), ParError("Down.", code="down")) as (host, _):
         [id] = await pause(host, bank)
         await host.sessions.import_(host.sessions.export("s"), id="copy")
-        if ending == "cancel":
-            assert await host.agents.cancel("copy")
-        else:
-            with failing("down"):
-                await host.agents.resume("copy")
+        with failing("down"):
+            await host.agents.resume("copy")
         assert (await host.approvals.get(id)).status == "pending"
         assert await host.agents.cancel("s")
         assert (await host.approvals.get(id)).status == "withdrawn"

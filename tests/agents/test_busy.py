@@ -96,12 +96,6 @@ async def test_a_steer_that_its_turn_never_took_becomes_a_turn(elsewhere):
         assert (await (await starting).result()).text == "Alone."
 
 
-async def test_an_unknown_choice_is_refused():
-    async with running() as (host, _):
-        with failing("invalid_input"):
-            await host.agents.invoke("a", "Hi", on_busy="queue")
-
-
 GUARDED = {"input_guardrails": [lambda text: "secret" not in text and "@" not in text]}
 
 

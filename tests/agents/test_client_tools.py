@@ -107,14 +107,6 @@ async def test_ask_user_and_declared_tools_are_offered_only_where_a_client_can_a
         assert (offered[0], offered[1], offered[-1]) == (["b", "ask_user", "pick_date"], [], ["b"])
 
 
-async def test_a_detached_resume_shows_what_follows_the_wait():
-    async with running(call("pick_date"), "Booked.") as (host, _):
-        [asked] = await wait(host)
-        run = await host.agents.start_resume("s", tool_results={asked.id: "May"})
-        kinds = [event.type async for event in run]
-        assert (kinds[0], kinds[-1], (await run.result()).text) == ("turn/resume", "turn/end", "Booked.")
-
-
 async def test_a_result_with_another_file_is_no_repeat():
     async with running(call("pick_date"), "Read.") as (host, _):
         [asked] = await wait(host)

@@ -269,13 +269,6 @@ async def test_a_start_repeated_in_another_host_does_not_wait_for_the_end(gate):
     assert model.requests == []
 
 
-async def test_a_reader_that_begins_late_still_gets_the_deltas_of_a_started_run():
-    async with running("two words") as (host, _):
-        run = await host.agents.start("a", "go")
-        await run.result()
-        assert [event.text async for event in run if event.type == "text_delta"] == ["two ", "words"]
-
-
 async def test_two_repeats_of_a_request_that_another_host_runs_both_follow_it():
     gate, quick = Gate(), {"agents": {"poll_interval": 0.01}}
     async with running(call("wait"), "once", tools=[gate.wait]) as (first, _), running(services=quick) as (second, _):

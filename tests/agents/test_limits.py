@@ -120,13 +120,6 @@ async def test_the_time_limit_stops_a_tool_and_a_resume_goes_on():
         assert ((await host.agents.resume("s")).text, gate.runs) == ("Late.", 1)
 
 
-@pytest.mark.parametrize("settings", [{}, {"temperature": 0, "top_p": 0.5, "max_tokens": 9, "stop": ["END"]}])
-async def test_sampling_settings_are_sent_only_when_set(settings):
-    async with running("Hi.", agent=settings) as (host, model):
-        await host.agents.invoke("a", "Go")
-    assert model.requests[0].settings == settings
-
-
 async def test_max_tool_calls_bounds_one_response():
     ran, services = [], {"agents": {"max_tool_calls": 2}}
     async with running([call("note")] * 2, [call("note")] * 3, services=services) as (host, _):

@@ -3,7 +3,7 @@
 import asyncio
 
 from par_host import ParError, plugin
-from support.agents import call, failing, logged, running, said
+from support.agents import call, logged, running, said
 
 
 async def cut_off(host, *, offered, finish="tool_calls", started=None):
@@ -78,10 +78,3 @@ async def test_a_huge_tool_result_is_cut_to_fit_and_stays_in_the_log():
     (_, whole), (_, cut) = said(model.requests[-1])[2:]
     assert (len(whole), cut[0], cut[-1]) == (5002, "<", ">")
     assert "47,002 characters were cut" in cut
-
-
-async def test_a_huge_input_fails_its_own_turn_and_not_the_next():
-    async with running(*[small_model] * 3) as (host, _):
-        with failing("context_overflow"):
-            await host.agents.invoke("a", "x" * 50_000, session_id="s")
-        assert (await host.agents.invoke("a", "sorry", session_id="s")).text == "fits"

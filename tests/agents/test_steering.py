@@ -10,7 +10,6 @@ from support.agents import Gate, call, failing, said
 from support.local_model import until
 from support.runs import Bank, events, quick
 
-WHERE = pytest.mark.parametrize("elsewhere", [False, True])
 AT_ONCE = {"drain_timeout": 0}
 GUARDED = {"input_guardrails": [lambda text: "secret" not in text]}
 
@@ -49,9 +48,8 @@ async def joining(*steps, elsewhere, input="Second", **more):
             gate.opened.set()
 
 
-@WHERE
-async def test_input_for_a_stream_that_joins_a_turn_follows_it_in_order(elsewhere):
-    async with joining("One.", "Two.", elsewhere=elsewhere) as (host, run, arrived):
+async def test_input_for_a_stream_that_joins_another_hosts_turn_follows_it_in_order():
+    async with joining("One.", "Two.", elsewhere=True) as (host, run, arrived):
         run.follow_up("Last")
         run.steer("Third")
         await arrived(3, then_go_on=False)
@@ -77,9 +75,8 @@ async def test_a_stream_that_has_joined_a_turn_still_takes_input():
         assert (await run.result()).text == "Two."
 
 
-@WHERE
-async def test_input_goes_with_a_stream_that_begins_its_own_turn_after_all(elsewhere):
-    async with joining("One.", "Two.", elsewhere=elsewhere) as (host, run, arrived):
+async def test_input_goes_with_a_stream_that_begins_its_own_turn_after_all():
+    async with joining("One.", "Two.", elsewhere=True) as (host, run, arrived):
         run.follow_up("Last")
         run.steer("Third")
         await arrived(3, then_go_on=False)
@@ -99,27 +96,6 @@ async def test_refused_input_of_a_stream_that_joins_fails_only_that_stream(first
         assert untaken(run) == ([("steer", then)] if "secret" in then else [])
         assert (await (await host.agents.attach("s")).result()).text == "One."
         assert await inputs(host) == ["First", "Fine"]
-
-
-async def test_a_stream_gives_no_result_that_passes_over_its_input_unless_it_is_a_repeat():
-    async with quick("One.") as (host, _):
-        await host.agents.invoke("a", "Hi", session_id="s", request_id="r")
-        async with host.agents.stream_resume("s") as run:
-            run.steer("More")
-            with failing("input_dropped"):
-                await run.result()
-        async with host.agents.stream("a", "Hi", session_id="s", request_id="r") as again:
-            again.steer("More")
-            assert (await again.result()).text == "One."
-        assert untaken(run) == untaken(again) == [("steer", "More")]
-
-
-async def test_input_for_a_turn_that_never_begins_is_given_back():
-    async with quick(agent=GUARDED) as (host, _), host.agents.stream("a", "A secret") as run:
-        run.follow_up("More")
-        with failing("guardrail_tripped") as caught:
-            await run.result()
-        assert untaken(run) == [("follow_up", "More")] and caught.value.details["dropped_input"] == ["follow_up"]
 
 
 @pytest.mark.parametrize("end", ["cancelled", "failed", "iteration_limit"])

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from par_host import Message, ModelResponse, ParError, ToolContext, Usage
+from par_host import Message, ModelResponse, ToolContext, Usage
 from support.agents import Gate, call, cancelled, logged, running, said
 
 ASK = call("b", input="Dig")
@@ -51,13 +51,6 @@ async def test_a_childs_deltas_are_kept_apart():
     inner = [(e.agent, e.event.text) for e in events if e.type == "child_event" and e.event.type == "text_delta"]
     assert inner == [("b", "Found "), ("b", "it.")]
     assert [event.text for event in events if event.type == "text_delta"] == ["Done."]
-
-
-async def test_a_failed_child_is_an_error_result_whose_usage_counts():
-    steps = ASK, costing(10, call("absent")), ParError("Down."), "Sorry."
-    async with running(*steps, agents=TEAM) as (host, model):
-        assert (await host.agents.invoke("a", "Go")).usage == Usage(10, 0)
-    assert "Down." in model.requests[-1].messages[-1].text
 
 
 async def test_a_childs_approval_surfaces_and_outlives_the_host():
@@ -133,11 +126,3 @@ async def test_parallel_results_keep_their_order_within_the_limit():
         results = await host.agents.invoke_parallel([("a", str(n)) for n in range(4)], max_concurrency=2, scope="x")
         assert await host.agents.invoke_parallel([]) == []
     assert ([result.text for result in results], max(seen)) == (["0x", "1x", "2x", "3x"], 2)
-
-
-@pytest.mark.parametrize("wrong", [{"max_concurrency": 0}, {"on_failure": "ignore"}, {"calls": [("a", "Go"), "a"]}])
-async def test_wrong_parallel_arguments_start_nothing(wrong):
-    async with running("Hi.") as (host, model):
-        with pytest.raises(ParError, match="valid"):
-            await host.agents.invoke_parallel(**{"calls": [("a", "Go")], **wrong})
-    assert not model.requests

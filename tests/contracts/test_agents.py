@@ -13,6 +13,7 @@ from support.broken_services import (
     assert_rejected,
     broken,
     forcing,
+    unannounced,
     without_hooks,
 )
 from support.built_ins import built_in
@@ -166,6 +167,8 @@ class DoesNothing(OwnsNothing):
         (without_hooks, "hooks_shape", "hooks", "the shaped input"),
         (ignores_the_filter, "does_not_list", "definitions", "unlisted tool"),
         (hides_resets, "withdraws", "streams", "found ['par', 'whole']"),
+        (unannounced, "each_stretch", "events", "the events"),
+        (invokes_with(options=None), "a_sub_agent_inherits", "definitions", "the child's run"),
         (ForgetsTheUndo, "until_its_undo", "registration", "after the undo"),
         (OwnsNothing, "stopping_plugin", "ownership", "'inner'"),
     ],

@@ -8,6 +8,7 @@ from par_host.testing.agents.handovers import HandoverTests
 from par_host.testing.agents.outputs import OutputTests
 from par_host.testing.agents.recovery import RecoveryTests
 from par_host.testing.agents.runs import RunTests
+from par_host.testing.agents.steering import SteeringTests
 from par_host.testing.agents.stopping import StoppingTests
 from par_host.testing.agents.turns import TurnTests
 
@@ -16,7 +17,7 @@ __all__ = ["AgentsContract"]
 
 class AgentsContract(
     TurnTests, RunTests, RecoveryTests, DetachedTests, HandoverTests, StoppingTests, ChatTests, DefinitionTests,
-    OutputTests, CallTests,
+    OutputTests, CallTests, SteeringTests,
 ):  # fmt: skip
     """Subclass it and supply `mount`, the `[services.agents]` table."""
 

@@ -32,7 +32,8 @@ class ChatTests(ServiceContract):
     @promises(CLIENT)
     async def test_a_turn_waits_for_every_result_and_a_repeat_says_so(self, rig: Rig) -> None:
         steps = [ScriptedModel.call("pick", n=1), ScriptedModel.call("pick", n=2)], "Done."
-        async with rig.host(*steps, tools=[Work().add], agent={"client_tools": [{"name": "pick"}]}) as host:
+        pick = {"name": "pick", "description": "Pick.", "parameters": {"type": "object", "required": ["n"]}}
+        async with rig.host(*steps, tools=[Work().add], agent={"client_tools": [pick]}) as host:
             if not hasattr(host.agents, "start_resume"):
                 return
             with refused("client_tool_conflict", "a client's tool with the name of the host's"):
@@ -43,11 +44,9 @@ class ChatTests(ServiceContract):
             same([*(await host.agents.resume("s", tool_results={two.id: [2]})).client_calls], [one], "what is left")
             run = await host.agents.start_resume("s", tool_results={one.id: ToolResult("No.", True)})
             same((await run.result()).text, "Done.", "the answer")
-        same(
-            [(it.text, it.is_error) for it in rig.model.requests[-1].messages[2:]],
-            [("No.", True), ("[2]", False)],
-            "results",
-        )
+        last = rig.model.requests[-1]
+        same([(it.text, it.is_error) for it in last.messages[2:]], [("No.", True), ("[2]", False)], "the results")
+        same({key: getattr(last.tools[1], key) for key in pick}, pick, "the tool on offer")
 
     @promises(BUSY)
     async def test_a_steer_joins_the_turn_once_and_a_refused_message_ends_nothing(self, rig: Rig) -> None:
@@ -81,7 +80,7 @@ class ChatTests(ServiceContract):
 
     @promises(BUSY)
     async def test_a_second_message_is_rejected_or_interrupts(self, rig: Rig) -> None:
-        async with rig.host(lambda request: asyncio.Future[str](), "done") as host:
+        async with rig.hasty(lambda request: asyncio.Future[str](), "done") as host:
             if not hasattr(host.agents, "stream_resume"):
                 return
             first = await host.agents.start("a", "go", session_id="s")
@@ -100,10 +99,12 @@ class ChatTests(ServiceContract):
             if not hasattr(host.agents, "notify"):
                 return
             host.tools.register(lambda: None, name="pay", approval=True)
-            await host.agents.invoke("a", "Go.", session_id="s", variables={"who": "Ana"}, model="mock/big")
+            await host.agents.invoke("a", "Go.", session_id="s", variables={"who": "Ana"}, model="mock/big", deps="db")
             tip = await host.sessions.tip("s")
-            host.agents.register_deps("a", lambda run: "made")
             notify = partial(host.agents.notify, tip.header, "News.", source="news", about=tip.seq - 1)
+            with refused("deps_required", "a notice without the deps"):
+                await notify(request_id="n")
+            host.agents.register_deps("a", lambda run: "made")
             await host.agents.invoke("a", "Pay.", session_id="s", variables={"who": "Ben"})
             with refused("session_busy", "a notice while a turn waits"):
                 await notify(request_id="n")

@@ -3,11 +3,24 @@
 import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
-from par_host import Agent, Message, ModelRequest, ModelResponse, ModelRetry, ParError, RunContext
+from par_host import (
+    Agent,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    ModelRetry,
+    ParError,
+    ReasoningDelta,
+    RunContext,
+    TextDelta,
+    Usage,
+)
 from par_host.testing.agents.rig import SAME_RUN, Rig, ServiceContract, Work, promises, refused, said, same, until
 from par_host.testing.scripted import ScriptedModel
+from par_host.toolkit.json_schema import validator_for
 
 DEFINED = "The promise of definitions (each key of an agent has its effect)"
 GUARDED = "The promise of guardrails (what they refuse is neither sent, shown nor logged)"
@@ -27,9 +40,10 @@ def _known(city: City, run: RunContext) -> City:
     return City(city.name.title())
 
 
+_FORESEEN = "unknown_function", "invalid_output_type", "invalid_template", "unknown_agent", "client_tool_conflict"
 _CITY = {"output_type": City, "output_retries": 1}
 _OUTCOMES: list[tuple[dict[str, Any], list[Any], Any]] = [  # the agent, its model's steps, the output or the code
-    ({}, [CUT[0]], ("[1,", "length")),
+    ({"stop": ("x",)}, [CUT[0]], ("[1,", "length")),
     ({"max_continuations": 1}, CUT, ("[1,2", "length")),
     ({"max_continuations": 2, "output_type": list[int]}, [*CUT, "]"], ([1, 2], "stop")),
     ({"max_iterations": 1, "on_iteration_limit": "answer"}, [ADD, "Best."], ("Best.", "iteration_limit")),
@@ -55,6 +69,12 @@ _OUTCOMES: list[tuple[dict[str, Any], list[Any], Any]] = [  # the agent, its mod
     ({"output_type": {"type": "nonsense"}}, [], "invalid_output_type"),
     ({"instructions": "{{who}}"}, [], "unknown_variable"),
     ({"instructions": "{{ who | upper }}"}, [], "invalid_template"),
+    ({"output_validator": "json:absent"}, [], "unknown_function"),
+    ({"client_tools": [{"name": "add"}]}, [], "client_tool_conflict"),
+    ({"instructions": {"function": "builtins:repr"}, "output_guardrails": ["string:capwords"]}, ["hi"], ("Hi", "stop")),
+    ({"stop_at_tools": ["add"], "output_guardrails": [lambda text: f"{text}!"]}, [ADD], ("1!", "stop")),
+    ({"output_type": int, "output_retries": 9, "max_iterations": 2}, ["x", "y"], "invalid_output"),
+    ({"output_type": bool, "output_validator": lambda it: not it}, ["true"], (False, "stop")),
     ({"handoffs": ["absent"]}, [], "unknown_agent"),
     ({"handoffs": ["b"]}, [[TO_B, ADD, TO_B], "[7]"], ([7], "stop")),
 ]
@@ -68,6 +88,8 @@ class DefinitionTests(ServiceContract):
             for number, (keys, steps, expected) in enumerate(_OUTCOMES):
                 host.agents.register(Agent(name=(name := f"a{number}"), model="mock/m", tools=["add"], **keys))
                 rig.model.script(*steps)
+                faults = [fault.code for fault in await host.agents.check(name)]
+                same(faults, [expected] * (expected in _FORESEEN), f"the faults of {keys}")
                 if isinstance(expected, str):
                     with refused(expected, f"a turn of {keys}"):
                         await host.agents.invoke(name, "Go.")
@@ -85,15 +107,13 @@ class DefinitionTests(ServiceContract):
             with refused("down", "a turn whose model fails"):
                 await host.agents.invoke("a", "Go.", session_id="s", output_type=int, **given)
         first = rig.model.requests[0]
-        async with rig.host('{"value": 1}', tools=[Work().add], agent=agent) as host:
+        async with rig.host('{"value": 1}', "2", tools=[Work().add], agent=agent) as host:
             same((await host.agents.resume("s", output_type=int)).output, 1, "the output")
-        for it, choice in (first, "required"), (rig.model.requests[0], "auto"):
+            await host.agents.invoke("a", "More.", session_id="s", output_type=int, **given)
+        for it, choice in zip([first, *rig.model.requests], ("required", "auto", "required"), strict=True):
             same((it.model, it.instructions), ("mock/big", "{{place}} in Oslo a add {{x}}"), "the request")
-            same(
-                {"tool_choice": "auto", **it.settings},
-                {"top_p": 0.5, "temperature": 0, "tool_choice": choice},
-                "the settings",
-            )
+            expected = {"top_p": 0.5, "temperature": 0, "tool_choice": choice}
+            same({"tool_choice": "auto", **it.settings}, expected, "the settings")
             assert "integer" in str(it.output_schema), "the model is not given the schema"
 
     @promises(DEFINED)
@@ -106,6 +126,8 @@ class DefinitionTests(ServiceContract):
                 same((await host.agents.invoke("a", "Help.", scope="ana")).agent, "b", "who answered")
             first, last = rig.model.requests
             assert "Bills." in first.tools[0].description, "the model is not told what the target is for"
+            fits = validator_for(dict(first.tools[0].parameters)).is_valid
+            same([fits(it) for it in ({}, {"task": "x"}, {"task": 7})], [context, True, False], "what a transfer takes")
             found = last.model, last.instructions, [*last.tools], said(last)[0], len(last.messages)
             same(found, ("mock/other", "Bill ana.", [], ("user", opening), 3 if context else 1), "the target's request")
 
@@ -123,6 +145,24 @@ class DefinitionTests(ServiceContract):
                             assert "secret" not in repr(event), f"{event} was shown"
                 assert "secret" not in repr(await host.sessions.read(id)), "the secret was logged"
             same(said(rig.model.requests[-1])[-1], ("user", "a: More"), "the input")
+
+    @promises(GUARDED)
+    async def test_what_was_shown_is_withdrawn_by_a_retry_or_a_refusal_whose_cost_counts(self, rig: Rig) -> None:
+        async def talk(request: ModelRequest) -> Any:
+            request.emit(ReasoningDelta("Hm."))
+            request.emit(TextDelta("One. T"))
+            await until(lambda: shown.count("One. ") == len(rig.model.requests))
+            if len(rig.model.requests) == 1:
+                return ParError("Cut.", retryable=True, details={"retry_after": 0})
+            return ModelResponse(Message("assistant", ("secret",)), usage=Usage(1, 2))
+
+        shown, guard = list[str](), {"check": lambda text: "secret" not in text, "piecewise": True}
+        async with rig.host(talk, talk, "Fine.", agent={"output_guardrails": [guard]}) as host:
+            with refused("guardrail_tripped", "an answer with a secret"):
+                async with host.agents.stream("a", "Hi", session_id="s") as run:
+                    async for it in run:
+                        shown += [getattr(it, "text", "reset")] * it.type.endswith(("_delta", "_reset"))
+            same((shown, (await host.agents.resume("s")).usage), (["One. ", "reset"] * 2, Usage(1, 2)), "it")
 
     @promises(DEFINED)
     async def test_a_sub_agent_gives_its_output_its_failure_or_its_wait(self, rig: Rig) -> None:
@@ -142,16 +182,20 @@ class DefinitionTests(ServiceContract):
         assert rig.model.requests[0].instructions in {*days, datetime.now(UTC).date().isoformat()}, "the date is wrong"
 
     @promises(DEFINED)
-    async def test_one_huge_result_does_not_end_a_conversation(self, rig: Rig) -> None:
+    async def test_one_huge_message_does_not_end_a_conversation(self, rig: Rig) -> None:
         def answer(request: ModelRequest) -> Any:
             fits = sum(len(it.text) for it in request.messages) < 50_000
             return "Fits." if fits else ParError("Too long.", code="context_overflow")
 
-        async with rig.host(call("read"), *[answer] * 4) as host:
-            host.tools.register(lambda: f"Head{'.' * 100_000}tail", name="read")
-            same((await host.agents.invoke("a", "Go.")).text, "Fits.", "the answer")
-        text = rig.model.requests[-1].messages[-1].text
-        same((text[:4], text[-4:]), ("Head", "tail"), "the ends of the result")
+        async with rig.host([call("read", n=4400), call("read", n=100_000)], *[answer] * 9) as host:
+            host.tools.register(lambda n: f"Head{'.' * n}tail", name="read")
+            same((await host.agents.invoke("a", "Go.", session_id="s")).text, "Fits.", "the answer")
+            with refused("context_overflow", "a huge input"):
+                await host.agents.invoke("a", f"Head{'.' * 100_000}tail", session_id="s")
+            same((await host.agents.invoke("a", "Sorry.", session_id="s")).text, "Fits.", "the next answer")
+        small, large, _, input = rig.model.requests[-1].messages[2:6]
+        found = len(small.text), large.is_error, {it.text[:4] + it.text[-4:] for it in (large, input)}
+        same(found, (4408, False, {"Headtail"}), "the small result, and the ends of what was cut")
 
     @promises(DEFINED)
     async def test_generate_and_invoke_parallel(self, rig: Rig) -> None:
@@ -163,44 +207,56 @@ class DefinitionTests(ServiceContract):
             return {"slow": call("wait"), "bad": down}.get(text, text + request.run.scope)
 
         async with rig.host(*CUT, "]", *[reply] * 5, tools=[work.wait]) as host:
-            same(
-                ((await host.agents.generate("a", "Go.")).text, [*rig.model.requests[0].tools]),
-                ("[1,2]", []),
-                "generate",
-            )
+            found = (await host.agents.generate("a", "Go.")).text, [*rig.model.requests[0].tools]
+            same(found, ("[1,2]", []), "generate")
+            for wrong in dict[str, Any](max_concurrency=0), {"on_failure": "ignore"}, {"calls": [("a", "Go."), "ab"]}:
+                with refused("invalid_input", f"`invoke_parallel` with {wrong}"):
+                    await host.agents.invoke_parallel(**{"calls": [("a", "Go.")], **wrong})
             with refused("down", "calls of which one fails"):
                 await host.agents.invoke_parallel([("a", "slow"), ("a", "bad"), ("a", "never")], max_concurrency=2)
-            same(
-                (work.cancelled, len(rig.model.requests)), (True, 5), "whether the other was stopped, and the requests"
-            )
+            same((work.cancelled, len(rig.model.requests)), (True, 5), "whether the other stopped, and the requests")
             calls: Any = [("a", "1"), ("a", "bad"), {"agent": "a", "input": "2", "scope": "y"}]
             results = await host.agents.invoke_parallel(calls, on_failure="continue", scope="x")
-            same(
-                [it.code if isinstance(it, ParError) else it.text for it in results],
-                ["1x", "down", "2y"],
-                "the results",
-            )
+            same([it.code if isinstance(it, ParError) else it.text for it in results], ["1x", "down", "2y"], "results")
 
     @promises(DEFINED)
     async def test_regenerate_answers_the_last_message_anew(self, rig: Rig) -> None:
-        async with rig.host(
-            "One.", ADD, "Two.", "Anew.", tools=[Work().add], agent={"instructions": "{{who}}"}
-        ) as host:
-            for text in "Ana", "Ben":
-                await host.agents.invoke("a", text, session_id="s", variables={"who": text})
+        steps = "One.", ADD, "Two.", "Anew.", "Again."
+        async with rig.host(*steps, tools=[Work().add], agent={"instructions": "{{who}}"}) as host:
+            for text, deps in ("Ana", "db"), ("Ben", None):
+                await host.agents.invoke("a", text, session_id="s", variables={"who": text}, deps=deps, request_id=text)
             if hasattr(host.agents, "stream_resume"):
                 same((await host.agents.resume("s", regenerate=True, model="mock/big")).text, "Anew.", "the answer")
                 it = rig.model.requests[-1]
                 found = it.model, it.instructions, [message.text for message in it.messages]
                 same(found, ("mock/big", "Ben", ["Ana", "One.", "Ben"]), "the request")
+                host.agents.register(Agent(name="b", model="mock/m", instructions="Not {{who}}."))
+                again = partial(host.agents.resume, "s", regenerate=True, agent="b")
+                asked, answer, *_ = (await host.conversations.messages("s")).items
+                for code, id in ("message_not_found", answer.id), ("deps_required", asked.id):
+                    with refused(code, "a regeneration"):
+                        await again(message_id=id)
+                host.agents.register_deps("b", lambda run: run.agent)
+                await again(message_id=asked.id)
+                it = rig.model.requests[-1]
+                same((it.instructions, said(it), it.run.deps), ("Not Ana.", [("user", "Ana")], "b"), "an earlier one")
+                with refused("request_superseded", "the repeat of a request that was rewound"):
+                    await host.agents.invoke("a", "Ben", session_id="s", request_id="Ben")
 
     @promises("The promise of `check` (what a stored turn needs and this host lacks is named)")
     async def test_runs_check_names_what_a_waiting_turn_lacks(self, rig: Rig) -> None:
+        def prepare_step(step: object) -> None: ...
+
         guarded = {"output_guardrails": [lambda text: True]}
         async with rig.host([ADD, call("look")], agent=guarded) as host:
             host.tools.register(Work().add, approval=True)
             host.tools.register(lambda: None, name="look")
+            host.hooks.add(prepare_step)
             await host.agents.invoke("a", "Go.", session_id="s")
+        async with rig.host(agent=guarded, tools=[Work().add]) as host:
+            same([fault.code for fault in await host.runs.check()], ["unknown_hook"], "the faults without the hook")
+            with refused("unknown_hook", "a resume without the hook"):
+                await host.agents.resume("s")
         cases: list[Any] = [
             (guarded, [Work().add], []),
             (guarded, [], ["unknown_tool"]),
@@ -212,4 +268,5 @@ class DefinitionTests(ServiceContract):
         ]
         for agent, tools, codes in cases:
             async with rig.host(agent=agent, tools=tools) as host:
+                host.hooks.add(prepare_step)
                 same([fault.code for fault in await host.runs.check()], codes, f"the faults with {agent}")

@@ -61,23 +61,23 @@ def pass_time(stack: AsyncExitStack, seconds: float) -> None:
 
 
 @asynccontextmanager
-async def steering(host: Host) -> AsyncIterator[None]:
-    """The block ends once a message that it set on its way has reached a running turn, whose log shows it only later.
+async def steering(host: Host, count: int = 1) -> AsyncIterator[None]:
+    """The block ends once so many messages have reached a running turn, whose log shows them only later.
 
     A service that does not steer by `runs.send` is given some seconds instead.
     """
-    kind, sent = type(service_of(host, "runs")), asyncio.Event()
+    kind, sent = type(service_of(host, "runs")), list[object]()
     send = kind.send
 
     def noting(*arguments: Any, **more: Any) -> object:
-        (sending := asyncio.ensure_future(send(*arguments, **more))).add_done_callback(lambda _: sent.set())
+        (sending := asyncio.ensure_future(send(*arguments, **more))).add_done_callback(sent.append)
         return sending
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kind, "send", noting)
         yield
         with suppress(TimeoutError):
-            await asyncio.wait_for(sent.wait(), PATIENCE / 2)
+            await asyncio.wait_for(until(lambda: len(sent) >= count), PATIENCE / 2)
 
 
 class Rig:
@@ -201,11 +201,13 @@ def same(found: object, expected: object, what: str) -> None:
 
 
 @contextmanager
-def refused(code: str, what: str) -> Iterator[None]:
+def refused(code: str, what: str) -> Iterator[list[ParError]]:
+    """After the block, the list holds the error."""
     with sessions.refused(code, f"{what} must be refused"):
         try:
-            yield
+            yield (caught := list[ParError]())
         except ParError as error:
+            caught.append(error)
             if error.code == code and code in _CATEGORIES:
                 expected = _CATEGORIES[code], code in ("session_busy", "host_stopping")
                 same((error.category, error.retryable), expected, f"the category and `retryable` of {code}")

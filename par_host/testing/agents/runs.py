@@ -52,12 +52,6 @@ class RunTests(ServiceContract):
             same(shown, ["par", "attempt_reset", "whole"], "the events")
             same([data["content"] for data in await logged(host, "s", "assistant/message")], ["whole"], "the log")
 
-    @promises(STREAMED)
-    async def test_iterating_raises_what_the_turn_raised(self, rig: Rig) -> None:
-        async with rig.host(ParError("No.", code="nope")) as host, host.agents.stream("a", "go") as run:
-            with refused("nope", "iterating over a failed turn"):
-                _ = [event async for event in run]
-
     @promises(CANCELLED)
     async def test_leaving_a_stream_early_cancels_its_tools(self, rig: Rig) -> None:
         work = Work()

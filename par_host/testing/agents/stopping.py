@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from par_host import Host, ParError, ToolContext, ToolResult, Turn, Workflow, WorkflowStep
+from par_host import Agent, Host, ParError, ToolContext, ToolResult, Turn, Workflow, WorkflowStep
 from par_host.testing.agents.rig import CANCELLED, CHILDREN, Rig, ServiceContract, Work, promises, refused, same, until
 from par_host.testing.scripted import ScriptedModel
 
@@ -106,3 +106,20 @@ class StoppingTests(ServiceContract):
                 for child in "detached", "turn", "run":
                     same((await host.sessions.tip(f"{name}-{child}")).status, "cancelled", f"the {child} of {name}")
                 same(list(await host.approvals.list()), [], "the pending approvals")
+
+    @promises(CHILDREN)
+    async def test_ending_a_copy_or_a_child_spares_its_source_or_its_parent(self, rig: Rig) -> None:
+        add = call("add", a=1)
+        async with rig.host(call("b", input="Go."), add, add) as host:
+            host.agents.register(Agent(name="b", model="mock/m", tools=["add"], as_tool=True))
+            host.tools.register(Work().add, approval=True)
+            for id in "sub", "own":
+                [asked] = (await host.agents.invoke("a", "Go.", session_id=id, scope="ana")).approvals
+                await host.sessions.import_(host.sessions.export(id, scope="ana"), id=f"{id}2", scope="ana")
+                for cancelled, status in (f"{id}2", "pending"), (id, "withdrawn"):
+                    same(await host.agents.cancel(cancelled, scope="ana"), True, "the cancel")
+                    same((await host.approvals.get(asked.id, scope="ana")).status, status, f"after {cancelled} ended")
+            rig.model.script(call("b", input="Go."), add, "Called off.")
+            await host.agents.invoke("a", "Go.", session_id="s")
+            await host.agents.cancel(rig.model.requests[-1].run.session_id or "")
+            same((await host.agents.resume("s")).text, "Called off.", "the parent of a child that was cancelled")

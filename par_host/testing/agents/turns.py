@@ -84,6 +84,10 @@ class TurnTests(ServiceContract):
         async with rig.host(agent={"model": "nobody/x", "tools": ["missing"], "options": {"hooks": {"x": 1}}}) as host:
             codes = sorted(fault.code for fault in await host.agents.check("a"))
             same(codes, ["invalid_options", "unknown_provider", "unknown_tool"], "the faults")
+            for keys in {"stop_at_tools": ["absent"]}, {"tool_choice": "absent"}:
+                undo = host.agents.register(Agent.model_validate({"name": "b", "model": "mock/m", **keys}))
+                same(len(await host.agents.check("b")), 1, f"the faults of {keys}")
+                undo()
             host.agents.register(named("b"))
             same(list(await host.agents.check("b")), [], "the faults of a sound agent")
 
