@@ -145,7 +145,9 @@ def install(mutant, source, functions):
     def value(node, old):
         return node.value if isinstance(node, ast.Constant) else old
 
-    for function in functions[str(mutant.path), *mutant.function]:
+    if not (live := functions[str(mutant.path), *mutant.function]):
+        raise LookupError(f"{code.co_name} is not loaded, so its mutant would pass for a survivor")
+    for function in live:
         function.__code__ = code
         function.__defaults__ = tuple(map(value, given.defaults, function.__defaults__ or ())) or None
         for argument, default in zip(given.kwonlyargs, given.kw_defaults, strict=True):
@@ -214,6 +216,7 @@ class Campaign:
         for name in modules:  # What the cases import lazily is imported once, and no case has warmed a cache here.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
+        gc.unfreeze()  # The tests freeze what they import, which hides it from `get_objects`.
         functions = defaultdict(list)
         for each in gc.get_objects():
             if type(each) is types.FunctionType:
