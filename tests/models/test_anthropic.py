@@ -9,6 +9,7 @@ import anthropic
 import pytest
 
 from par_host import Agent, Host, Image, Message, ParError, ToolCall, ToolSpec, Usage, testing
+from par_host.testing.model_provider.line import CAPABILITIES
 from support import model_server as wire
 from support.model_calls import calling, user
 from support.strict import assert_accepted, jpeg, png
@@ -103,14 +104,25 @@ RICH = message(*SIGNED, stop="tool_use", output_tokens_details={"thinking_tokens
 
 
 class TestContract(testing.ModelProviderContract):
+    capabilities = CAPABILITIES - {"audio", "broken_arguments", "no_usage", "too_many_tools"}
+
     @pytest.fixture
     def serve(self):
         def answer(reply, body):
             assert_accepted("messages", body)
+            if reply.failure == "no_answer":
+                return [{"type": "message_stop"}] if body.get("stream") else {}
             calls = [use(call.provider_id, call.name, **json.loads(call.arguments)) for call in reply.tool_calls]
-            stop = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}[reply.finish]
-            usage = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
-            made = message(text(reply.text), *calls, stop=stop, **usage)
+            stops = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "refusal": "refusal"}
+            stop = "bored" if reply.failure == "unknown_finish" else stops[reply.finish]
+            tokens = reply.usage
+            read, written = tokens.cache_read_tokens, tokens.cache_write_tokens
+            usage = {"input_tokens": tokens.input_tokens - read - written, "output_tokens": tokens.output_tokens}
+            usage |= {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}
+            usage |= {"output_tokens_details": {"thinking_tokens": tokens.reasoning_tokens}}
+            texts = [text(it.text) | {"citations": [{"url": it.url, "title": it.title}]} for it in reply.citations]
+            thoughts = [thinking(reply.reasoning, reply.state)] * bool(reply.reasoning)
+            made = message(*thoughts, *texts or [text(reply.text)], *calls, stop=stop, **usage)
             return events(made) if body.get("stream") else made
 
         return testing.serve_http(answer, lambda url: {"use": "anthropic", "base_url": url})

@@ -85,6 +85,12 @@ async def ask(server):
 
 
 class TestContract(ModelProviderContract):
+    capabilities = (
+        *("reasoning", "reasoning_echo", "call_ids", "text_deltas", "cache_read_tokens", "no_usage", "api_key"),
+        *("error_codes", "error_words", "status", "retry_headers", "unknown_finish", "garbled", "conflict"),
+        *("no_path", "redirect", "retired_model", "low_credit", "tool", "setting"),
+    )
+
     @pytest.fixture
     def serve(self):
         @asynccontextmanager
@@ -95,13 +101,16 @@ class TestContract(ModelProviderContract):
                     return plain({"error": reply.error["error"]["message"]}, reply.status, reply.headers)
                 if reply.failure == "hang":
                     return Reply(status=None, end="hang")
-                events = [said(char) for char in reply.text]
+                events = [said(thinking=char) for char in reply.reasoning] + [said(char) for char in reply.text]
                 for call in reply.tool_calls:
                     function = {"name": call.name, "arguments": json.loads(call.arguments)}
                     events.append(said(tool_calls=[{"id": call.provider_id, "function": function}]))
                 counts = {"prompt_eval_count": reply.usage.input_tokens, "eval_count": reply.usage.output_tokens}
-                last = done("length" if reply.finish == "length" else "stop", **counts)
-                return lines(*events) if reply.failure else lines(*events, last)
+                counts["prompt_eval_cached_count"] = reply.usage.cache_read_tokens
+                reason = {"length": "length", "unknown_finish": "bored"}.get(reply.failure or reply.finish, "stop")
+                whole = lines(*events) if reply.failure == "broken_stream" else lines(*events, done(reason, **counts))
+                whole.pieces[1:1] = [b'{"damaged\n'] * (reply.failure == "garbled")
+                return whole
 
             async with Ollama() as server:
                 server.answer = answer

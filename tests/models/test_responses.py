@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from par_host import Agent, Host, Image, Message, ParError, ToolCall, ToolSpec, Usage, testing
+from par_host.testing.model_provider.line import CAPABILITIES
 from support.model_calls import calling, user
 from support.model_server import Reply, error, plain, stream
 from support.strict import assert_accepted, png
@@ -110,17 +111,36 @@ def valid(body):
 
 
 class TestContract(testing.ModelProviderContract):
+    capabilities = CAPABILITIES - {"audio", "too_many_tools"}
+
     @pytest.fixture
     def serve(self):
         def answer(reply, body):
             assert_accepted("responses", body)
+            if reply.failure == "no_answer":
+                return [{"type": "response.created"}] if body.get("stream") else {}
             calls = [called(call.provider_id, call.arguments, call.name) for call in reply.tool_calls]
-            usage = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
-            reason = {"length": "max_output_tokens", "refusal": "content_filter"}.get(reply.finish)
-            made = response(said(reply.text), *calls, reason=reason, usage=usage)
+            tokens, message = reply.usage, said(reply.text)
+            cached = {"cached_tokens": tokens.cache_read_tokens, "cache_write_tokens": tokens.cache_write_tokens}
+            usage = {"input_tokens": tokens.input_tokens, "output_tokens": tokens.output_tokens}
+            usage |= {"input_tokens_details": cached}
+            usage |= {"output_tokens_details": {"reasoning_tokens": tokens.reasoning_tokens}}
+            for cited in reply.citations:
+                start = reply.text.index(cited.text)
+                span = {"start_index": start, "end_index": start + len(cited.text)}
+                message["content"][0]["annotations"].append({"url": cited.url, "title": cited.title, **span})
+            sealed = {"encrypted_content": reply.state or "sealed"}
+            thoughts = [thought("rs_1", reply.reasoning) | sealed] * bool(reply.reasoning)
+            reasons = {"length": "max_output_tokens", "refusal": "content_filter", "unknown_finish": "bored"}
+            reason = reasons.get(reply.failure or reply.finish)
+            made = response(*thoughts, message, *calls, reason=reason, usage=usage if tokens.total_tokens else None)
             return events(made) if body.get("stream") else made
 
-        return testing.serve_http(answer, lambda url: {"use": "openai_responses", "base_url": url})
+        def refusal(reply):
+            """Its errors name a place in `input`."""
+            return json.loads(json.dumps(reply.error).replace("messages.0.content.2", "input[0].content[2]"))
+
+        return testing.serve_http(answer, lambda url: {"use": "openai_responses", "base_url": url}, refusal)
 
 
 async def test_a_full_request_fits_the_sdks_types(server, streamed):

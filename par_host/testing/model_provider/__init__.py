@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import json
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -11,106 +12,52 @@ from contextlib import (
     asynccontextmanager,
     suppress,
 )
-from copy import deepcopy
 from dataclasses import replace
+from email.utils import formatdate
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 import pytest
 
-from par_host import Host, Image, Message, ModelRequest, ModelResponse, ParError, TextDelta, ToolCall, ToolSpec, Usage
+from par_host import Citation, File, Host, Message, ParError, ToolCall, Usage
 from par_host.testing.contract import Contract
+from par_host.testing.model_provider.line import (
+    ANSWERS,
+    ASKS,
+    BROKEN,
+    CANCELS,
+    CAPABILITIES,
+    FAILS,
+    FAILURES,
+    IMAGES,
+    KEY,
+    MORE_FAILURES,
+    NAME,
+    OWN_STATE,
+    PNG,
+    SETTINGS,
+    UNCHANGED,
+    Line,
+)
 from par_host.testing.model_provider.serving import Table, WantedReply, serve_http
 
 __all__ = ["ModelProviderContract", "WantedReply", "serve_http"]
 
 Serve: TypeAlias = Callable[[WantedReply], Table | AbstractContextManager[Table] | AbstractAsyncContextManager[Table]]
 
-ANSWERS = "The promise of answers (a response is what the server said, whether plain or streamed)"
-DELTAS = "The promise of deltas (those of a streamed call add up to its text)"
-ASKS = "The promise of requests (the server is told all of the conversation)"
-SETTINGS = "The promise of settings (each takes effect, or the call fails as `unsupported`)"
-OWN_STATE = "Promise 7 (a provider's ids and opaque state go back only to the provider that issued them)"
-FAILS = "The promise of failures (each is a ParError, retryable only if the same request could succeed later)"
-ONCE = "The promise of one attempt (retrying is a wrapper's job)"
-CANCELS = "The promise of cancellation (a call ends at once, and CancelledError passes unchanged)"
-UNCHANGED = "The promise to leave the request unchanged (a wrapper may send it again)"
-
-_NAME = "under_test"
 _UNICODE = 'Grüße, 世界 👩\u200d🚀\u2028 "quoted" \\ \n\ndata: [DONE]\n '
-_SCHEMA = {"type": "object", "properties": {"city_name": {"type": "string"}}, "required": ["city_name"]}
-_OTHER_SCHEMA = {"type": "object", "properties": {"depth_unit": {"type": "string", "enum": ["fathoms", "cubits"]}}}
-_PARTS: Any = "image", "text", "state", "schema"
-_PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
-
-
-class Line:
-    """The provider, with a server behind it that answers as `reply` says."""
-
-    def __init__(self, host: Host, reply: WantedReply, model: str) -> None:
-        self.complete, self._reply, self._model = host.providers.complete, reply, model
-
-    def request(self, *messages: Message, **fields: Any) -> ModelRequest:
-        tools = [ToolSpec("find_weather", "Tells the weather.", deepcopy(_SCHEMA))]
-        history = list(messages) or [Message("user", ("Hello?",))]
-        tools.append(ToolSpec("read_tides", "Gives the tide table.", deepcopy(_OTHER_SCHEMA)))
-        return ModelRequest(f"{_NAME}/{self._model}", history, tools=tools, **fields)
-
-    async def ask(self, request: ModelRequest, promise: str) -> ModelResponse:
-        try:
-            return await self.complete(request)
-        except ParError as error:
-            raise AssertionError(f"{promise}: the call failed. {error}") from error
-
-    async def check_answer(self, stream: bool) -> None:
-        events: list[Any] = []
-        response = await self.ask(self.request(stream=stream, emit=events.append), ANSWERS)
-        reply, message = self._reply, response.message
-        for what, got, wanted in (
-            ("role", message.role, "assistant"),
-            ("text", message.text, reply.text),
-            ("tool calls", _calls(message.tool_calls), _calls(reply.tool_calls)),
-            ("finish", response.finish, reply.finish),
-            ("usage", response.usage, reply.usage),
-        ):
-            assert got == wanted, f"{ANSWERS}: with stream={stream}, the {what} must be {wanted!r}, not {got!r}"
-        text = "".join(event.text for event in events if isinstance(event, TextDelta))
-        assert not stream or text == reply.text, f"{DELTAS}: they gave {text!r} for {reply.text!r}"
-        for call in message.tool_calls if (pieces := [it for it in events if it.type == "tool_call_delta"]) else ():
-            shown = "".join(it.text for it in pieces if (it.call_id, it.name) == (call.id, call.name))
-            assert shown == call.arguments, f"{DELTAS}: they gave {shown!r} for {call}"
-
-    async def honours(self, **fields: Any) -> ModelResponse | None:
-        """None if the provider says that it cannot."""
-        try:
-            return await self.complete(self.request(**fields))
-        except ParError as error:
-            assert error.category == "unsupported", f"{SETTINGS}: {fields} failed otherwise. {error}"
-            return None
-
-    async def body_for(self, *messages: Message, **fields: Any) -> str:
-        """The suite knows no API's format, but requests that mean different things must differ in any."""
-        await self.ask(self.request(*messages, **fields), ASKS)
-        return self.body
-
-    @property
-    def body(self) -> str:
-        """That of the latest request. JSON is written in one way, however it was sent."""
-        assert self._reply.requests, f"{ASKS}: `reply.requests` is empty, so the fake server got or recorded nothing"
-        body = self._reply.requests[-1]
-        if isinstance(body, bytes | str):
-            try:
-                body = json.loads(body)
-            except ValueError:
-                return body.decode() if isinstance(body, bytes) else body
-        return json.dumps(body, ensure_ascii=False, default=str)
-
-    def place(self, text: str) -> int:
-        """Where the latest request holds this text, however it was escaped, or -1."""
-        return max(map(self.body.find, (text, json.dumps(text)[1:-1])))
-
-    def sent(self, text: str) -> bool:
-        return self.place(text) >= 0
+_FILES = {"pdf": ("application/pdf", b"%PDF-1.4\n1 0 obj<</Type/Page>>endobj\n%%EOF\n")}
+_FILES |= {"audio": ("audio/wav", b"RIFF$\0\0\0WAVEfmt \x10\0\0\0\1\0\1\0@\x1f\0\0@\x1f\0\0\1\0\x08\0data\0\0\0\0")}
+_CATEGORIES = {"rate_limited": "rate_limited", "timeout": "timeout"}
+_CATEGORIES |= dict.fromkeys(("authentication_failed", "permission_denied", "quota_exceeded"), "permission_denied")
+_CATEGORIES |= dict.fromkeys(("server_error", "tool_use_failed", "invalid_response"), "external_failure")
+_CATEGORIES |= {"unknown_finish_reason": "external_failure"}
+_RETRIED = "rate_limited", "timeout", "server_error", "tool_use_failed", "invalid_response"
+_CALLS = (
+    ToolCall("find_weather", '{"city_name": "Oslo"}', provider_id="issuedID1"),
+    ToolCall("read_tides", provider_id="issuedID2"),
+    ToolCall("read_tides", '{"depth_unit": "cubits"}', provider_id="issuedID3"),
+)
 
 
 def _roles(value: Any, text: str, role: str = "") -> Iterator[str]:
@@ -122,14 +69,6 @@ def _roles(value: Any, text: str, role: str = "") -> Iterator[str]:
             yield from _roles(item, text, role)
     elif isinstance(value, str) and text in value:
         yield role
-
-
-def _calls(calls: tuple[ToolCall, ...]) -> list[tuple[str, Any]]:
-    """Arguments are compared as values, since some servers send an object and not its text."""
-    try:
-        return [(call.name, json.loads(call.arguments)) for call in calls]
-    except (TypeError, ValueError):
-        raise AssertionError(f"{ANSWERS}: arguments must be the JSON text that the server sent: {calls}") from None
 
 
 def _history(provider: str) -> list[Message]:
@@ -151,6 +90,10 @@ class ModelProviderContract(Contract):
 
     model = "test-model"
     """The model that is asked for, without the provider's prefix."""
+    capabilities: Collection[str] = ()
+    """What else the provider does and the fake server acts out, such as "reasoning". Each adds checks."""
+    dialects: Mapping[str, Collection[str]] = {}
+    """Other ways in which a server may say the same, by `reply.dialect`, each with the capabilities that it lacks."""
 
     @pytest.fixture
     def serve(self) -> Serve:
@@ -160,24 +103,47 @@ class ModelProviderContract(Contract):
         """
         pytest.fail(f"{type(self).__name__} needs a `serve` fixture. par_host.testing.serve_http makes one.")
 
+    def _can(self, dialect: str) -> set[str]:
+        lacks = set(self.dialects.get(dialect, ()))
+        unknown = {*self.capabilities, *lacks} - CAPABILITIES
+        assert not unknown, f"{min(unknown)!r} is no capability. These are: {', '.join(sorted(CAPABILITIES))}"
+        return set(self.capabilities) - lacks
+
+    def _in_dialects(self, reply: WantedReply, *needs: str) -> Iterator[WantedReply]:
+        """The reply in each dialect that has what it needs, without the parts that this dialect lacks."""
+        for dialect in dict.fromkeys(("", *self.dialects)):
+            if (can := self._can(dialect)).issuperset(needs):
+                blank: dict[str, Any] = {"reasoning": "", "state": "", "citations": (), "request_id": ""}
+                usage = replace(reply.usage, **{name: 0 for name in Usage.TOKENS[2:] if name not in can})
+                lacking = {name: value for name, value in blank.items() if name not in can}
+                yield replace(reply, dialect=dialect, usage=usage, requests=[], paths=[], **lacking)
+
     @asynccontextmanager
-    async def _line(self, serve: Serve, reply: WantedReply) -> AsyncIterator[Line]:
+    async def _line(self, serve: Serve, reply: WantedReply, *other_mounts: str) -> AsyncIterator[Line]:
         async with AsyncExitStack() as stack:
             table = serve(reply)
             if isinstance(table, AbstractAsyncContextManager):
                 table = await stack.enter_async_context(table)
             elif isinstance(table, AbstractContextManager):
                 table = stack.enter_context(table)
-            tree = {"providers": {_NAME: table}, "plugins": {"retry": {"enabled": False}}}
-            yield Line(await stack.enter_async_context(Host.from_dict(tree)), reply, self.model)
+            can = self._can(reply.dialect)
+            mounts = dict.fromkeys((NAME, *other_mounts), {**table, "api_key": KEY} if "api_key" in can else table)
+            tree = {"providers": mounts, "plugins": {"retry": {"enabled": False}}}
+            yield Line(await stack.enter_async_context(Host.from_dict(tree)), reply, self.model, can)
 
-    async def _check_answers(self, serve: Serve, reply: WantedReply) -> None:
-        async with self._line(serve, reply) as line:
-            for stream in (False, True):
-                await line.check_answer(stream)
+    async def _check_answers(self, serve: Serve, wanted: WantedReply, *needs: str) -> None:
+        for reply in self._in_dialects(wanted, *needs):
+            async with self._line(serve, reply) as line:
+                for stream in (False, True):
+                    await line.check_answer(stream)
 
     async def test_text(self, serve: Serve) -> None:
         await self._check_answers(serve, WantedReply("It will rain in Oslo."))
+        await self._check_answers(serve, WantedReply("I cannot help with that.", finish="refusal"), "refusal")
+
+    async def test_reasoning_and_citations(self, serve: Serve) -> None:
+        sources = Citation("https://a.example/", "Forecast", "Sleet."), Citation("https://b.example/", "", " Gales.")
+        await self._check_answers(serve, WantedReply("Sleet. Gales.", reasoning=_UNICODE, citations=sources))
 
     async def test_unicode_and_white_space(self, serve: Serve) -> None:
         await self._check_answers(serve, WantedReply(_UNICODE))
@@ -190,23 +156,28 @@ class ModelProviderContract(Contract):
         cities = enumerate(["Lima", _UNICODE, "Lima"])
         calls = tuple(ToolCall("find_weather", json.dumps({"city_name": c}), provider_id=f"id_{n}") for n, c in cities)
         await self._check_answers(serve, WantedReply("Let me look.", calls, finish="tool_calls"))
+        await self._check_answers(serve, WantedReply(tool_calls=_CALLS, finish="tool_calls"))
 
     async def test_usage(self, serve: Serve) -> None:
-        await self._check_answers(serve, WantedReply("Yes.", usage=Usage(123_456, 789)))
+        await self._check_answers(serve, WantedReply("Yes.", usage=Usage(123_456, 789, 100_000, 2_000, 55)))
+        for usage in Usage(), Usage(11, 0), Usage(0, 7):
+            await self._check_answers(serve, WantedReply("Yes.", usage=usage), "no_usage")
 
     async def test_an_answer_that_was_cut_off(self, serve: Serve) -> None:
         await self._check_answers(serve, WantedReply("It will ra", finish="length"))
+        calls = _CALLS[2], replace(_CALLS[0], arguments=BROKEN)
+        await self._check_answers(serve, WantedReply(tool_calls=calls, finish="length"), "broken_arguments")
 
     async def test_concurrent_calls_keep_apart(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("One answer for each of the callers.")) as line:
             calls = [line.check_answer(stream=number % 4 > 0) for number in range(8)]
             for outcome in await asyncio.gather(*calls, return_exceptions=True):
-                if outcome:
+                if isinstance(outcome, BaseException):
                     raise outcome
 
     async def test_the_whole_conversation_is_sent(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
-            history = _history(_NAME)
+            history = _history(NAME)
             texts = [message.text for message in history]
             for stream in (False, True):
                 await line.body_for(*history, instructions="Answer briefly.", stream=stream)
@@ -217,7 +188,7 @@ class ModelProviderContract(Contract):
 
     async def test_each_message_keeps_its_role(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
-            first, answer, last = _history(_NAME)[0], Message("assistant", ("To Oslo.",)), Message("user", ("Why?",))
+            first, answer, last = _history(NAME)[0], Message("assistant", ("To Oslo.",)), Message("user", ("Why?",))
             body = await line.body_for(first, answer, last)
             with suppress(ValueError):  # It need not be JSON.
                 for message, wrong in (answer, {"user", "system"}), (last, {"assistant", "model", "system"}):
@@ -228,7 +199,7 @@ class ModelProviderContract(Contract):
 
     async def test_each_result_is_tied_to_its_call(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
-            history = _history(_NAME)
+            history = _history(NAME)
             body = await line.body_for(*history)
             counts = body.count("call_0"), body.count("issued_id_0")
             assert counts != (1, 1), f"{ASKS}: a call and its result have different ids"
@@ -237,17 +208,21 @@ class ModelProviderContract(Contract):
 
     async def test_a_failed_call_is_told_from_one_that_succeeded(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
-            body = await line.body_for(*(history := _history(_NAME)))
+            body = await line.body_for(*(history := _history(NAME)))
             history[3] = replace(history[3], is_error=False)
             assert body != await line.body_for(*history), f"{ASKS}: it drops `is_error`. Put it in the text, if need be"
 
     async def test_an_output_schema_is_sent_or_refused(self, serve: Serve) -> None:
-        schema = {"type": "object", "properties": {"wind_force": {"type": "string", "enum": ["gale"]}}}
+        schema: Any = {"type": "object", "properties": {"wind_force": {"type": "string", "enum": ["gale"]}}}
+        schema |= {"required": ["wind_force"]}
         async with self._line(serve, WantedReply('{"wind_force": "gale"}')) as line:
             for stream in (False, True):
-                if await line.honours(output_schema=schema, stream=stream):
+                if response := await line.honours(output_schema=schema, stream=stream):
+                    assert "gale" in response.message.text, f"{SETTINGS}: the `output_schema` was not enforced"
                     for text in ("wind_force", "gale", "find_weather"):
                         assert line.sent(text), f"{SETTINGS}: with an `output_schema`, the request lacks {text!r}"
+            if await line.honours(output_schema={**schema, "additionalProperties": {"type": "string"}}):
+                assert line.sent("wind_force"), f"{SETTINGS}: an `output_schema` with free keys was dropped"
 
     async def test_every_tool_is_sent_whole(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
@@ -256,12 +231,17 @@ class ModelProviderContract(Contract):
                 labels = [text for tool in line.request().tools for text in (tool.name, tool.description)]
                 for text in (*labels, "city_name", "required", "depth_unit", "fathoms"):
                     assert line.sent(text), f"{ASKS}: the request's tools lack {text!r}"
+            if "too_many_tools" in line.can:
+                tools = [replace(line.request().tools[0], name=f"tool_{number}") for number in range(1000)]
+                with pytest.raises(ParError) as refusal:
+                    await line.complete(line.request(tools=tools))
+                assert refusal.value.code == "too_many_tools", f"{FAILS}: 1,000 tools gave {refusal.value.code}"
 
     async def test_the_model_is_named(self, serve: Serve) -> None:
         async with self._line(serve, reply := WantedReply("Sun.")) as line:
             said = await line.body_for() + unquote("".join(reply.paths))
             assert self.model in said, f"{ASKS}: neither the body nor `reply.paths` names the model {self.model!r}"
-            assert f"{_NAME}/{self.model}" not in said, f"{ASKS}: send `request.model_name`, which has no prefix"
+            assert f"{NAME}/{self.model}" not in said, f"{ASKS}: send `request.model_name`, which has no prefix"
 
     async def test_a_setting_takes_effect_or_is_refused(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun. HALT Rain.")) as line:
@@ -280,15 +260,66 @@ class ModelProviderContract(Contract):
                 is_named = line.body.count("read_tides") > line.body.count("find_weather")
                 assert is_named, f"{SETTINGS}: the tool that tool_choice names was dropped"
 
+    async def test_tools_can_be_withheld_or_hosted(self, serve: Serve) -> None:
+        for reply in self._in_dialects(WantedReply("Sun.")):
+            async with self._line(serve, reply) as line:
+                plain = await line.body_for()
+                withheld = await line.body_for(tools=(), withheld_tools=line.request().tools)
+                assert withheld != plain, f"{ASKS}: withheld tools are offered like any others"
+                await line.honours(tools=(), settings={"tool_choice": "auto"})
+                if "web_search" in line.can:
+                    searching = await line.body_for(settings={"tools": ["web_search"]})
+                    assert searching != plain and line.sent("read_tides"), f"{SETTINGS}: web_search must join the tools"
+                if "reasoning" in line.can and await line.honours(settings={"reasoning_effort": "none"}):
+                    assert line.body != plain, f"{SETTINGS}: reasoning_effort=none was dropped"
+
     async def test_an_image_is_sent_or_refused(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("A dot.")) as line:
-            image = Image.from_bytes(base64.b64decode(_PNG), "image/png")
-            try:
-                await line.complete(line.request(Message("user", ("What is this?", image))))
-            except ParError as error:
-                assert error.category == "unsupported", f"{ASKS}: an image must be sent, or be `unsupported`. {error}"
-            else:
-                assert line.sent(_PNG), f"{ASKS}: an image was dropped in silence. Send it, or raise `unsupported`"
+            await line.check_part("an image", PNG, Message("user", ("What is this?", IMAGES[0])))
+            history = _history(NAME)[:4]
+            history[2] = replace(history[2], content=("What is this?", IMAGES[0]))
+            await line.check_part("a tool's image", PNG, *history)
+        for name, (media_type, data) in _FILES.items():
+            message = Message("user", ("What is this?", File.from_bytes(data, media_type)))
+            for reply in self._in_dialects(WantedReply("Nothing."), name):
+                async with self._line(serve, reply) as line:
+                    await line.check_part(name, base64.b64encode(data).decode(), message)
+
+    async def test_a_history_with_gaps_is_sent(self, serve: Serve) -> None:
+        for reply in self._in_dialects(WantedReply("Sun.")):
+            async with self._line(serve, reply) as line:
+                history = [*_history("another"), Message("assistant"), *_history(NAME)[:1]]
+                call = ToolCall(
+                    "read_tides", BROKEN if "broken_arguments" in line.can else "{}", "call_2", "issued_id_2"
+                )
+                for each in call, replace(call, id="call_3"):  # Some servers number their calls afresh in each answer.
+                    history += [Message("assistant", tool_calls=(each,), provider=NAME)]
+                    history += [Message("tool", (f"Ebb at {each.id[-1]}",), call_id=each.id)]
+                await line.body_for(*history)
+                for text in [message.text for message in history]:
+                    assert line.sent(text), f"{ASKS}: a history with empty answers lacks {text!r}"
+
+    async def test_what_a_server_issued_goes_back_to_it_alone(self, serve: Serve) -> None:
+        wanted = WantedReply("Wait.", _CALLS, finish="tool_calls", reasoning="Ask the station", state="c2lnbmF0dXJl")
+        thought = WantedReply("Sleet.", reasoning=wanted.reasoning)
+        for reply in *self._in_dialects(wanted), *self._in_dialects(thought, "reasoning_echo"):
+            issued = {"reasoning_echo": reply.reasoning, "state": reply.state}
+            issued["call_ids"] = "issuedID3" * bool(reply.tool_calls)
+            issued = {name: text for name, text in issued.items() if text and name in self._can(reply.dialect)}
+            async with self._line(serve, reply, *["another"] * bool(issued)) as line:
+                counts = []
+                for stream in (False, True):
+                    answer = await line.check_answer(stream)
+                    results = [Message("tool", ("Sleet",), call_id=call.id) for call in answer.tool_calls]
+                    request = line.request(*line.request().messages, answer, *results or [Message("user", ("Why?",))])
+                    await line.ask(request, ASKS)
+                    counts.append({name: line.body.count(text) for name, text in issued.items()})
+                    for name, text in issued.items():
+                        assert line.sent(text), f"{ASKS}: with {name}, the next request must hold {text!r}"
+                assert counts[0] == counts[1], f"{ASKS}: a streamed answer goes back unlike a plain one: {counts}"
+                if issued:
+                    await line.ask(replace(request, model=f"another/{self.model}"), OWN_STATE)
+                    assert not any(map(line.sent, issued.values())), f"{OWN_STATE}: another mount got {line.body}"
 
     async def test_another_providers_state_is_not_sent(self, serve: Serve) -> None:
         async with self._line(serve, WantedReply("Sun.")) as line:
@@ -303,34 +334,26 @@ class ModelProviderContract(Contract):
         async with self._line(serve, WantedReply("Sun.")) as line:
             for stream in (False, True):
                 settings = {"temperature": 0.5, "max_tokens": 4096, "stop": ["END"]}
-                request = line.request(*_history(_NAME), instructions="Be brief.", settings=settings, stream=stream)
+                request = line.request(*_history(NAME), instructions="Be brief.", settings=settings, stream=stream)
                 before = repr(request)
                 await line.ask(request, ANSWERS)
                 assert repr(request) == before, f"{UNCHANGED}: it became {request}"
 
-    async def _check_failure(self, serve: Serve, reply: WantedReply, *categories: str, retryable: bool) -> None:
-        async with self._line(serve, reply) as line:
-            for stream in (False, True):
-                case = f"{reply.failure} with stream={stream}"
-                reply.requests.clear()
-                try:
-                    response = await line.complete(line.request(stream=stream))
-                except ParError as error:
-                    assert error.code != "provider_failed", f"{FAILS}: {case} raised another exception. {error}"
-                    assert error.retryable == retryable, f"{FAILS}: {case} must have retryable={retryable}. {error}"
-                    wanted = " or ".join(categories)
-                    assert error.category in categories, f"{FAILS}: {case} must have the category {wanted}. {error}"
-                    is_overflow = reply.failure == "context_overflow"  # Compaction acts on this code.
-                    assert (error.code == "context_overflow") == is_overflow, f"{FAILS}: {case} has code {error.code}"
-                    part = reply.failure if reply.failure in _PARTS else None
-                    assert error.details.get("refused") == part, f"{FAILS}: {case} must have details['refused'] {part}"
-                    wait = error.details.get("retry_after")
-                    assert reply.retry_after in (None, wait), (
-                        f"{FAILS}: {case} must have details['retry_after'] = {reply.retry_after}, not {wait!r}"
-                    )
-                else:
-                    raise AssertionError(f"{FAILS}: {case} gave a response, {response}")
-                assert len(reply.requests) == 1, f"{ONCE}: {case} left {len(reply.requests)} in `reply.requests`"
+    async def _check_failure(
+        self, serve: Serve, wanted: WantedReply, *categories: str, retryable: bool, needs: Collection[str] = ()
+    ) -> list[ParError]:
+        errors = []
+        for reply in self._in_dialects(replace(wanted, request_id="req_7"), *needs):
+            can = self._can(reply.dialect)
+            echo = f" Key: {KEY}" * ("api_key" in can) + f"\n\x1b[2J{' and so on' * 300}" * ("error_words" in can)
+            async with self._line(serve, replace(reply, echo=echo)) as line:
+                errors += [await line.check_failure(each, *categories, retryable=retryable) for each in (False, True)]
+        return errors
+
+    async def _check_code(self, serve: Serve, reply: WantedReply, *needs: str) -> None:
+        code = (FAILURES | MORE_FAILURES).get(reply.failure, "")
+        category = _CATEGORIES.get(code, "invalid_input")
+        await self._check_failure(serve, reply, category, retryable=code in _RETRIED, needs=needs)
 
     async def test_a_rate_limit(self, serve: Serve) -> None:
         await self._check_failure(serve, WantedReply(failure="rate_limit"), "rate_limited", retryable=True)
@@ -338,6 +361,21 @@ class ModelProviderContract(Contract):
     async def test_the_wait_that_a_server_asks_for(self, serve: Serve) -> None:
         for reply in WantedReply(failure="rate_limit", retry_after=7), WantedReply(failure="overload", retry_after=41):
             await self._check_failure(serve, reply, "rate_limited", "external_failure", retryable=True)
+        waits = [({"retry-after-ms": "1500", "retry-after": "2"}, 1.5, 0.0), ({"retry-after": "0"}, 0, 0)]
+        waits += [({"retry-after": formatdate(time.time() + 86400, usegmt=True)}, 86400, 3600)]
+        waits += [({"retry-after-ms": "soon", "retry-after": "-5"}, -1, 0)]
+        for headers, seconds, leeway in waits:
+            reply = WantedReply(failure="rate_limit", more_headers=headers)
+            for error in await self._check_failure(
+                serve, reply, "rate_limited", retryable=True, needs=["retry_headers"]
+            ):
+                wait = error.details.get("retry_after", -1)
+                assert abs(wait - seconds) <= leeway, f"{FAILS}: {headers} gave the details {error.details}"
+        for reply, category, retryable in (
+            (WantedReply(failure="bad_request", more_headers={"x-should-retry": "true"}), "invalid_input", True),
+            (WantedReply(failure="rate_limit", more_headers={"x-should-retry": "false"}), "rate_limited", False),
+        ):
+            await self._check_failure(serve, reply, category, retryable=retryable, needs=["retry_headers"])
 
     async def test_a_refused_key(self, serve: Serve) -> None:
         await self._check_failure(serve, WantedReply(failure="unauthorized"), "permission_denied", retryable=False)
@@ -350,11 +388,11 @@ class ModelProviderContract(Contract):
         await self._check_failure(serve, WantedReply(failure="bad_request"), "invalid_input", retryable=False)
 
     async def test_the_other_refusals(self, serve: Serve) -> None:
-        cases: Any = {"server_error": "external_failure", "too_slow": "timeout"}
-        cases |= dict.fromkeys(("forbidden", "no_credit"), "permission_denied")
-        for failure, category in (cases | dict.fromkeys(("no_model", "too_large", *_PARTS), "invalid_input")).items():
-            retryable = category in ("external_failure", "timeout")
-            await self._check_failure(serve, WantedReply(failure=failure), category, retryable=retryable)
+        for failure in sorted(FAILURES.keys() - {"rate_limit", "overload", "bad_request", "unauthorized"}):
+            await self._check_code(serve, WantedReply(failure=failure))
+        for failure in MORE_FAILURES:
+            for setting in ("top_p", "max_tokens") if failure == "setting" else [""]:
+                await self._check_code(serve, WantedReply("It will rain.", failure=failure, setting=setting), failure)
 
     async def test_a_context_overflow(self, serve: Serve) -> None:
         await self._check_failure(serve, WantedReply(failure="context_overflow"), "invalid_input", retryable=False)
@@ -362,6 +400,11 @@ class ModelProviderContract(Contract):
     async def test_a_broken_stream(self, serve: Serve) -> None:
         reply = WantedReply("This answer never reaches its end.", failure="broken_stream")
         await self._check_failure(serve, reply, "external_failure", retryable=True)
+        reply = WantedReply(failure="no_answer")
+        await self._check_failure(serve, reply, "external_failure", retryable=True, needs=["no_answer"])
+        failures: Any = "rate_limit", "server_error", "bad_request", "unauthorized", "context_overflow"
+        for failure in failures:
+            await self._check_code(serve, WantedReply("It will rain.", failure=failure, late=True), "late_errors")
 
     async def test_cancellation(self, serve: Serve) -> None:
         async with self._line(serve, reply := WantedReply(failure="hang")) as line:
