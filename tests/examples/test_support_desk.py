@@ -11,20 +11,21 @@ from pathlib import Path
 import httpx
 import pytest
 
-from support.model_server import ModelServer, call, delta, finish, stream
+from support.model_server import ModelServer, call, delta, finish, stream, until
 from support.packaging import ROOT
 from support.postgres import postgres_dsn
 
 pytestmark = pytest.mark.real
 # Each execution is noted ahead of the ledger, whose key would hide a second one.
 SERVER = """
-import sys
+import os, sys
 from par_desk.payments import Payments
 from par_host.cli import main
 
 async def noted(self, order, cents, *, key, pay=Payments.refund):
     with open("executions", "a") as file:
         print(self.shop, order, cents, file=file)
+    open(f"paid-by-{os.getpid()}", "w").close()
     await pay(self, order, cents, key=key)
 
 Payments.refund = noted
@@ -88,21 +89,27 @@ async def test_a_refund_is_paid_once_and_its_answer_outlives_the_server(store, m
         async with (
             two_servers(words, env) as servers,
             httpx.AsyncClient(base_url="http://127.0.0.1", transport=Balancer(servers), trust_env=False) as http,
+            httpx.AsyncClient(verify=False, trust_env=False) as direct,
         ):
             shown = []
 
-            def show(text):
-                if text == "It is " and len(servers) == 2:
-                    servers.pop(next(iter(servers))).kill()
-                shown.append(text)
+            async def kill_in_mid_answer():
+                """A result is written while the model answers, and until it is stored an idempotent tool runs again."""
+                await until(lambda: "It is " in shown)
+                holder, other = sorted(servers, key=lambda port: not Path(f"paid-by-{servers[port].pid}").exists())
+                log = f"http://127.0.0.1:{other}/api/sessions/c1/events"
+                while '"tool/result"' not in (await direct.get(log, headers=http.headers)).text:
+                    await asyncio.sleep(0.01)
+                servers.pop(holder).kill()
 
-            chat = Chat(http, "c1", show)
+            chat = Chat(http, "c1", shown.append)
             http.headers["Authorization"] = "Bearer demo-ana"
             Path("receipt.txt").write_text("Order 7, 500 cents")
             [approval] = (await chat.say("Refund this.", Path("receipt.txt"), key="k1"))["approvals"]
             assert "Order 7, 500 cents" in str(model.requests[0].messages)
             http.headers["Authorization"] = "Bearer demo-mia"
-            assert (await chat.decide(approval["id"], approve=True))["text"] == shown[-1] == "It was paid."
+            result, _ = await asyncio.gather(chat.decide(approval["id"], approve=True), kill_in_mid_answer())
+            assert result["text"] == shown[-1] == "It was paid."
             assert len(servers) == 1 and {*shown} <= {"", "It is ", "It was ", "It was paid."}
             assert (await chat.say("Refund this.", Path("receipt.txt"), key="k1"))["text"] == "It was paid."
             assert [message["text"] for message in await chat.messages()] == ["Refund this.", "It was paid."]
