@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from par_host import File, Message, ModelResponse, ParError, TextDelta, Usage, plugin, testing
-from par_host.testing.model_provider.line import CAPABILITIES, KEY, MORE_FAILURES
+from par_host.testing.model_provider.probe import CAPABILITIES, KEY, MORE_FAILURES
 from support import chat_dialects
 from support import model_server as wire
 from support.built_ins import built_in

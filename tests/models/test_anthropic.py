@@ -9,7 +9,7 @@ import anthropic
 import pytest
 
 from par_host import Agent, Host, Image, Message, ParError, ToolCall, ToolSpec, Usage, testing
-from par_host.testing.model_provider.line import CAPABILITIES
+from par_host.testing.model_provider.probe import CAPABILITIES
 from support import model_server as wire
 from support.model_calls import calling, user
 from support.strict import assert_accepted, jpeg, png

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from par_host import Agent, Host, Image, Message, ParError, ToolCall, ToolSpec, Usage, testing
-from par_host.testing.model_provider.line import CAPABILITIES
+from par_host.testing.model_provider.probe import CAPABILITIES
 from support.model_calls import calling, user
 from support.model_server import Reply, error, plain, stream
 from support.strict import assert_accepted, png

@@ -21,7 +21,7 @@ import pytest
 
 from par_host import Citation, File, Host, Message, ParError, ToolCall, Usage
 from par_host.testing.contract import Contract
-from par_host.testing.model_provider.line import (
+from par_host.testing.model_provider.probe import (
     ANSWERS,
     ASKS,
     BROKEN,
@@ -37,7 +37,7 @@ from par_host.testing.model_provider.line import (
     PNG,
     SETTINGS,
     UNCHANGED,
-    Line,
+    Probe,
 )
 from par_host.testing.model_provider.serving import Table, WantedReply, serve_http
 
@@ -119,7 +119,7 @@ class ModelProviderContract(Contract):
                 yield replace(reply, dialect=dialect, usage=usage, requests=[], paths=[], **lacking)
 
     @asynccontextmanager
-    async def _line(self, serve: Serve, reply: WantedReply, *other_mounts: str) -> AsyncIterator[Line]:
+    async def _probe(self, serve: Serve, reply: WantedReply, *other_mounts: str) -> AsyncIterator[Probe]:
         async with AsyncExitStack() as stack:
             table = serve(reply)
             if isinstance(table, AbstractAsyncContextManager):
@@ -129,13 +129,13 @@ class ModelProviderContract(Contract):
             can = self._can(reply.dialect)
             mounts = dict.fromkeys((NAME, *other_mounts), {**table, "api_key": KEY} if "api_key" in can else table)
             tree = {"providers": mounts, "plugins": {"retry": {"enabled": False}}}
-            yield Line(await stack.enter_async_context(Host.from_dict(tree)), reply, self.model, can)
+            yield Probe(await stack.enter_async_context(Host.from_dict(tree)), reply, self.model, can)
 
     async def _check_answers(self, serve: Serve, wanted: WantedReply, *needs: str) -> None:
         for reply in self._in_dialects(wanted, *needs):
-            async with self._line(serve, reply) as line:
+            async with self._probe(serve, reply) as probe:
                 for stream in (False, True):
-                    await line.check_answer(stream)
+                    await probe.check_answer(stream)
 
     async def test_text(self, serve: Serve) -> None:
         await self._check_answers(serve, WantedReply("It will rain in Oslo."))
@@ -169,135 +169,139 @@ class ModelProviderContract(Contract):
         await self._check_answers(serve, WantedReply(tool_calls=calls, finish="length"), "broken_arguments")
 
     async def test_concurrent_calls_keep_apart(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("One answer for each of the callers.")) as line:
-            calls = [line.check_answer(stream=number % 4 > 0) for number in range(8)]
+        async with self._probe(serve, WantedReply("One answer for each of the callers.")) as probe:
+            calls = [probe.check_answer(stream=number % 4 > 0) for number in range(8)]
             for outcome in await asyncio.gather(*calls, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
 
     async def test_the_whole_conversation_is_sent(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
             history = _history(NAME)
             texts = [message.text for message in history]
             for stream in (False, True):
-                await line.body_for(*history, instructions="Answer briefly.", stream=stream)
+                await probe.body_for(*history, instructions="Answer briefly.", stream=stream)
                 for text in ("Answer briefly.", *texts, "Oslo", "Lima"):
-                    assert line.sent(text), f"{ASKS}: the request lacks {text!r}"
-                found = sorted(texts, key=line.place)
+                    assert probe.sent(text), f"{ASKS}: the request lacks {text!r}"
+                found = sorted(texts, key=probe.place)
                 assert found == texts, f"{ASKS}: the messages are out of order: {found}"
 
     async def test_each_message_keeps_its_role(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
             first, answer, last = _history(NAME)[0], Message("assistant", ("To Oslo.",)), Message("user", ("Why?",))
-            body = await line.body_for(first, answer, last)
+            body = await probe.body_for(first, answer, last)
             with suppress(ValueError):  # It need not be JSON.
                 for message, wrong in (answer, {"user", "system"}), (last, {"assistant", "model", "system"}):
                     roles = wrong.intersection(_roles(json.loads(body), message.text))
                     assert not roles, f"{ASKS}: the {message.role}'s message has the role {min(roles)!r}"
-            other = await line.body_for(first, replace(answer, role="user"), last)
+            other = await probe.body_for(first, replace(answer, role="user"), last)
             assert body != other, f"{ASKS}: the request does not tell the assistant's words from the user's"
 
     async def test_each_result_is_tied_to_its_call(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
             history = _history(NAME)
-            body = await line.body_for(*history)
+            body = await probe.body_for(*history)
             counts = body.count("call_0"), body.count("issued_id_0")
             assert counts != (1, 1), f"{ASKS}: a call and its result have different ids"
             history[2:4] = replace(history[2], call_id="call_1"), replace(history[3], call_id="call_0")
-            assert body != await line.body_for(*history), f"{ASKS}: the request does not tie a result to its call"
+            assert body != await probe.body_for(*history), f"{ASKS}: the request does not tie a result to its call"
 
     async def test_a_failed_call_is_told_from_one_that_succeeded(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
-            body = await line.body_for(*(history := _history(NAME)))
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
+            body = await probe.body_for(*(history := _history(NAME)))
             history[3] = replace(history[3], is_error=False)
-            assert body != await line.body_for(*history), f"{ASKS}: it drops `is_error`. Put it in the text, if need be"
+            assert body != await probe.body_for(*history), (
+                f"{ASKS}: it drops `is_error`. Put it in the text, if need be"
+            )
 
     async def test_an_output_schema_is_sent_or_refused(self, serve: Serve) -> None:
         schema: Any = {"type": "object", "properties": {"wind_force": {"type": "string", "enum": ["gale"]}}}
         schema |= {"required": ["wind_force"]}
-        async with self._line(serve, WantedReply('{"wind_force": "gale"}')) as line:
+        async with self._probe(serve, WantedReply('{"wind_force": "gale"}')) as probe:
             for stream in (False, True):
-                if response := await line.honours(output_schema=schema, stream=stream):
+                if response := await probe.honours(output_schema=schema, stream=stream):
                     assert "gale" in response.message.text, f"{SETTINGS}: the `output_schema` was not enforced"
                     for text in ("wind_force", "gale", "find_weather"):
-                        assert line.sent(text), f"{SETTINGS}: with an `output_schema`, the request lacks {text!r}"
-            if await line.honours(output_schema={**schema, "additionalProperties": {"type": "string"}}):
-                assert line.sent("wind_force"), f"{SETTINGS}: an `output_schema` with free keys was dropped"
+                        assert probe.sent(text), f"{SETTINGS}: with an `output_schema`, the request lacks {text!r}"
+            if await probe.honours(output_schema={**schema, "additionalProperties": {"type": "string"}}):
+                assert probe.sent("wind_force"), f"{SETTINGS}: an `output_schema` with free keys was dropped"
 
     async def test_every_tool_is_sent_whole(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
             for stream in (False, True):
-                await line.body_for(stream=stream)
-                labels = [text for tool in line.request().tools for text in (tool.name, tool.description)]
+                await probe.body_for(stream=stream)
+                labels = [text for tool in probe.request().tools for text in (tool.name, tool.description)]
                 for text in (*labels, "city_name", "required", "depth_unit", "fathoms"):
-                    assert line.sent(text), f"{ASKS}: the request's tools lack {text!r}"
-            if "too_many_tools" in line.can:
-                tools = [replace(line.request().tools[0], name=f"tool_{number}") for number in range(1000)]
+                    assert probe.sent(text), f"{ASKS}: the request's tools lack {text!r}"
+            if "too_many_tools" in probe.can:
+                tools = [replace(probe.request().tools[0], name=f"tool_{number}") for number in range(1000)]
                 with pytest.raises(ParError) as refusal:
-                    await line.complete(line.request(tools=tools))
+                    await probe.complete(probe.request(tools=tools))
                 assert refusal.value.code == "too_many_tools", f"{FAILS}: 1,000 tools gave {refusal.value.code}"
 
     async def test_the_model_is_named(self, serve: Serve) -> None:
-        async with self._line(serve, reply := WantedReply("Sun.")) as line:
-            said = await line.body_for() + unquote("".join(reply.paths))
+        async with self._probe(serve, reply := WantedReply("Sun.")) as probe:
+            said = await probe.body_for() + unquote("".join(reply.paths))
             assert self.model in said, f"{ASKS}: neither the body nor `reply.paths` names the model {self.model!r}"
             assert f"{NAME}/{self.model}" not in said, f"{ASKS}: send `request.model_name`, which has no prefix"
 
     async def test_a_setting_takes_effect_or_is_refused(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun. HALT Rain.")) as line:
+        async with self._probe(serve, WantedReply("Sun. HALT Rain.")) as probe:
             for stream in (False, True):
                 for name, value in ("temperature", 0.375), ("top_p", 0.625), ("max_tokens", 3217), ("temperature", 0):
-                    plain = await line.body_for(stream=stream)
-                    if await line.honours(settings={name: value}, stream=stream):
-                        assert line.sent(str(value)) and line.body != plain, f"{SETTINGS}: {name}={value} was dropped"
-            if response := await line.honours(settings={"stop": ["HALT"]}):
-                assert line.sent("HALT") or "Rain" not in response.message.text, f"{SETTINGS}: stop was dropped"
-            plain = await line.body_for()
+                    plain = await probe.body_for(stream=stream)
+                    if await probe.honours(settings={name: value}, stream=stream):
+                        assert probe.sent(str(value)) and probe.body != plain, f"{SETTINGS}: {name}={value} was dropped"
+            if response := await probe.honours(settings={"stop": ["HALT"]}):
+                assert probe.sent("HALT") or "Rain" not in response.message.text, f"{SETTINGS}: stop was dropped"
+            plain = await probe.body_for()
             for name, choice in ("tool_choice", "required"), ("tool_choice", "none"), ("reasoning_effort", "high"):
-                if await line.honours(settings={name: choice}):
-                    assert line.body != plain, f"{SETTINGS}: {name}={choice} was dropped"
-            if await line.honours(settings={"tool_choice": {"name": "read_tides"}}):
-                is_named = line.body.count("read_tides") > line.body.count("find_weather")
+                if await probe.honours(settings={name: choice}):
+                    assert probe.body != plain, f"{SETTINGS}: {name}={choice} was dropped"
+            if await probe.honours(settings={"tool_choice": {"name": "read_tides"}}):
+                is_named = probe.body.count("read_tides") > probe.body.count("find_weather")
                 assert is_named, f"{SETTINGS}: the tool that tool_choice names was dropped"
 
     async def test_tools_can_be_withheld_or_hosted(self, serve: Serve) -> None:
         for reply in self._in_dialects(WantedReply("Sun.")):
-            async with self._line(serve, reply) as line:
-                plain = await line.body_for()
-                withheld = await line.body_for(tools=(), withheld_tools=line.request().tools)
+            async with self._probe(serve, reply) as probe:
+                plain = await probe.body_for()
+                withheld = await probe.body_for(tools=(), withheld_tools=probe.request().tools)
                 assert withheld != plain, f"{ASKS}: withheld tools are offered like any others"
-                await line.honours(tools=(), settings={"tool_choice": "auto"})
-                if "web_search" in line.can:
-                    searching = await line.body_for(settings={"tools": ["web_search"]})
-                    assert searching != plain and line.sent("read_tides"), f"{SETTINGS}: web_search must join the tools"
-                if "reasoning" in line.can and await line.honours(settings={"reasoning_effort": "none"}):
-                    assert line.body != plain, f"{SETTINGS}: reasoning_effort=none was dropped"
+                await probe.honours(tools=(), settings={"tool_choice": "auto"})
+                if "web_search" in probe.can:
+                    searching = await probe.body_for(settings={"tools": ["web_search"]})
+                    assert searching != plain and probe.sent("read_tides"), (
+                        f"{SETTINGS}: web_search must join the tools"
+                    )
+                if "reasoning" in probe.can and await probe.honours(settings={"reasoning_effort": "none"}):
+                    assert probe.body != plain, f"{SETTINGS}: reasoning_effort=none was dropped"
 
     async def test_an_image_is_sent_or_refused(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("A dot.")) as line:
-            await line.check_part("an image", PNG, Message("user", ("What is this?", IMAGES[0])))
+        async with self._probe(serve, WantedReply("A dot.")) as probe:
+            await probe.check_part("an image", PNG, Message("user", ("What is this?", IMAGES[0])))
             history = _history(NAME)[:4]
             history[2] = replace(history[2], content=("What is this?", IMAGES[0]))
-            await line.check_part("a tool's image", PNG, *history)
+            await probe.check_part("a tool's image", PNG, *history)
         for name, (media_type, data) in _FILES.items():
             message = Message("user", ("What is this?", File.from_bytes(data, media_type)))
             for reply in self._in_dialects(WantedReply("Nothing."), name):
-                async with self._line(serve, reply) as line:
-                    await line.check_part(name, base64.b64encode(data).decode(), message)
+                async with self._probe(serve, reply) as probe:
+                    await probe.check_part(name, base64.b64encode(data).decode(), message)
 
     async def test_a_history_with_gaps_is_sent(self, serve: Serve) -> None:
         for reply in self._in_dialects(WantedReply("Sun.")):
-            async with self._line(serve, reply) as line:
+            async with self._probe(serve, reply) as probe:
                 history = [*_history("another"), Message("assistant"), *_history(NAME)[:1]]
                 call = ToolCall(
-                    "read_tides", BROKEN if "broken_arguments" in line.can else "{}", "call_2", "issued_id_2"
+                    "read_tides", BROKEN if "broken_arguments" in probe.can else "{}", "call_2", "issued_id_2"
                 )
                 for each in call, replace(call, id="call_3"):  # Some servers number their calls afresh in each answer.
                     history += [Message("assistant", tool_calls=(each,), provider=NAME)]
                     history += [Message("tool", (f"Ebb at {each.id[-1]}",), call_id=each.id)]
-                await line.body_for(*history)
+                await probe.body_for(*history)
                 for text in [message.text for message in history]:
-                    assert line.sent(text), f"{ASKS}: a history with empty answers lacks {text!r}"
+                    assert probe.sent(text), f"{ASKS}: a history with empty answers lacks {text!r}"
 
     async def test_what_a_server_issued_goes_back_to_it_alone(self, serve: Serve) -> None:
         wanted = WantedReply("Wait.", _CALLS, finish="tool_calls", reasoning="Ask the station", state="c2lnbmF0dXJl")
@@ -306,37 +310,37 @@ class ModelProviderContract(Contract):
             issued = {"reasoning_echo": reply.reasoning, "state": reply.state}
             issued["call_ids"] = "issuedID3" * bool(reply.tool_calls)
             issued = {name: text for name, text in issued.items() if text and name in self._can(reply.dialect)}
-            async with self._line(serve, reply, *["another"] * bool(issued)) as line:
+            async with self._probe(serve, reply, *["another"] * bool(issued)) as probe:
                 counts = []
                 for stream in (False, True):
-                    answer = await line.check_answer(stream)
+                    answer = await probe.check_answer(stream)
                     results = [Message("tool", ("Sleet",), call_id=call.id) for call in answer.tool_calls]
-                    request = line.request(*line.request().messages, answer, *results or [Message("user", ("Why?",))])
-                    await line.ask(request, ASKS)
-                    counts.append({name: line.body.count(text) for name, text in issued.items()})
+                    request = probe.request(*probe.request().messages, answer, *results or [Message("user", ("Why?",))])
+                    await probe.ask(request, ASKS)
+                    counts.append({name: probe.body.count(text) for name, text in issued.items()})
                     for name, text in issued.items():
-                        assert line.sent(text), f"{ASKS}: with {name}, the next request must hold {text!r}"
+                        assert probe.sent(text), f"{ASKS}: with {name}, the next request must hold {text!r}"
                 assert counts[0] == counts[1], f"{ASKS}: a streamed answer goes back unlike a plain one: {counts}"
                 if issued:
-                    await line.ask(replace(request, model=f"another/{self.model}"), OWN_STATE)
-                    assert not any(map(line.sent, issued.values())), f"{OWN_STATE}: another mount got {line.body}"
+                    await probe.ask(replace(request, model=f"another/{self.model}"), OWN_STATE)
+                    assert not any(map(probe.sent, issued.values())), f"{OWN_STATE}: another mount got {probe.body}"
 
     async def test_another_providers_state_is_not_sent(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
             history = _history("another")
             history[1] = replace(history[1], reasoning="private thought", state="opaque signature")
-            await line.ask(line.request(*history), OWN_STATE)
+            await probe.ask(probe.request(*history), OWN_STATE)
             for text in ("private thought", "opaque signature", "issued_id_0"):
-                assert not line.sent(text), f"{OWN_STATE}: the request holds {text!r}"
-            assert line.sent("Sleet all day"), f"{ASKS}: the request lacks the result of another provider's tool call"
+                assert not probe.sent(text), f"{OWN_STATE}: the request holds {text!r}"
+            assert probe.sent("Sleet all day"), f"{ASKS}: the request lacks the result of another provider's tool call"
 
     async def test_the_request_is_left_unchanged(self, serve: Serve) -> None:
-        async with self._line(serve, WantedReply("Sun.")) as line:
+        async with self._probe(serve, WantedReply("Sun.")) as probe:
             for stream in (False, True):
                 settings = {"temperature": 0.5, "max_tokens": 4096, "stop": ["END"]}
-                request = line.request(*_history(NAME), instructions="Be brief.", settings=settings, stream=stream)
+                request = probe.request(*_history(NAME), instructions="Be brief.", settings=settings, stream=stream)
                 before = repr(request)
-                await line.ask(request, ANSWERS)
+                await probe.ask(request, ANSWERS)
                 assert repr(request) == before, f"{UNCHANGED}: it became {request}"
 
     async def _check_failure(
@@ -346,8 +350,8 @@ class ModelProviderContract(Contract):
         for reply in self._in_dialects(replace(wanted, request_id="req_7"), *needs):
             can = self._can(reply.dialect)
             echo = f" Key: {KEY}" * ("api_key" in can) + f"\n\x1b[2J{' and so on' * 300}" * ("error_words" in can)
-            async with self._line(serve, replace(reply, echo=echo)) as line:
-                errors += [await line.check_failure(each, *categories, retryable=retryable) for each in (False, True)]
+            async with self._probe(serve, replace(reply, echo=echo)) as probe:
+                errors += [await probe.check_failure(each, *categories, retryable=retryable) for each in (False, True)]
         return errors
 
     async def _check_code(self, serve: Serve, reply: WantedReply, *needs: str) -> None:
@@ -407,10 +411,10 @@ class ModelProviderContract(Contract):
             await self._check_code(serve, WantedReply("It will rain.", failure=failure, late=True), "late_errors")
 
     async def test_cancellation(self, serve: Serve) -> None:
-        async with self._line(serve, reply := WantedReply(failure="hang")) as line:
+        async with self._probe(serve, reply := WantedReply(failure="hang")) as probe:
             for stream in (False, True):
                 reply.requests.clear()
-                call = asyncio.create_task(line.complete(line.request(stream=stream)))
+                call = asyncio.create_task(probe.complete(probe.request(stream=stream)))
                 while not (reply.requests or call.done()):
                     await asyncio.sleep(0.002)
                 call.cancel()

@@ -60,7 +60,7 @@ _SCHEMA = {"type": "object", "properties": {"city_name": {"type": "string"}}, "r
 _OTHER_SCHEMA = {"type": "object", "properties": {"depth_unit": {"type": "string", "enum": ["fathoms", "cubits"]}}}
 
 
-class Line:
+class Probe:
     """The provider, with a server behind it that answers as `reply` says."""
 
     def __init__(self, host: Host, reply: WantedReply, model: str, can: Container[str]) -> None:
