@@ -164,6 +164,12 @@ async def test_retention_takes_the_runs_and_erase_the_job(clock):
         await schedules.set("j", Schedule(**{**HOURLY, "cron": "0 8 1 * *"}), scope="u")
         clock.set(at("08:00"))
         await ran(schedules, "08:00")
+
+        async def is_tidied():
+            """An ended task stays due a little longer, and retention spares what is due."""
+            return not await host.sessions.due("task")
+
+        await eventually(is_tidied)
     clock.set(ms("2027-06-20"))
     async with opened(**{"services.sessions.retention_days": 1}) as (host, schedules):
         await until(schedules, lambda job: job.last_run is None)
