@@ -93,6 +93,12 @@ async def test_a_stream_cut_at_any_byte_is_whole_or_a_retryable_error(server, as
         ([part(None, "get_", index=0), part({"x": 1}, "time", index=0)], ['get_time{"x":1}']),
         ([part("", "now", index=0), part(None, "now", index=1)], ["now{}", "now{}"]),
         ([part('{"x"', "f", index=0)], ['f{"x"']),
+        ([part("", "now"), part(None, "now")], ["now{}", "now{}"]),
+        ([part("null", "f"), part("null", "f"), part('{"x":1}', "f")], ["f{}", "f{}", 'f{"x":1}']),
+        ([part("{}", "f"), part("null", "f")], ["f{}", "f{}"]),
+        ([part('{"x":', "f"), part("", "f"), part("1}", "f")], ['f{"x":1}']),
+        ([part("", "f"), part('{"x":', "f"), part("null", "f"), part("}", "f")], ['f{"x":null}']),
+        ([delta(tool_calls=[call("f", "", id=""), call("f", '{"x":1}', id="")])], ["f{}", 'f{"x":1}']),
     ],
 )
 async def test_fragments_find_their_call(server, ask, parts, expected):

@@ -126,8 +126,9 @@ class ChatParser(ResponseParser):
         if refusal := delta.get("refusal"):
             self._refused = True
             self.text.add(refusal)
+        known = len(self._calls)
         for fragment in delta.get("tool_calls") or ():
-            self._add_call(fragment, whole)
+            self._add_call(fragment, whole, beside=len(self._calls) > known)
 
     def _add_content(self, content: Any, to: GrowingText) -> None:
         if isinstance(content, list):
@@ -137,13 +138,14 @@ class ChatParser(ResponseParser):
         elif content:
             to.add(content)
 
-    def _add_call(self, fragment: dict[str, Any], whole: bool) -> None:
+    def _add_call(self, fragment: dict[str, Any], whole: bool, *, beside: bool) -> None:
+        """`beside` says that another call began in the same delta."""
         function = fragment.get("function") or {}
         index, call_id, name = fragment.get("index"), str(fragment.get("id") or "").strip(), function.get("name") or ""
         arguments, name = function.get("arguments"), name.strip()
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else dumps(arguments).decode()
-        call = None if whole else self._continued(index, call_id, name, arguments)
+        call = None if whole else self._continued(index, call_id, name, arguments, beside)
         if call is None:
             self._calls.append(call := _Call(index))
         call.id = call.id or call_id
@@ -157,7 +159,7 @@ class ChatParser(ResponseParser):
             call.shown = len(call.arguments)
         call.extra = fragment.get("extra_content") or call.extra
 
-    def _continued(self, index: object, call_id: str, name: str, arguments: str) -> _Call | None:
+    def _continued(self, index: object, call_id: str, name: str, arguments: str, beside: bool) -> _Call | None:
         """The call that a fragment belongs to: by id, then by index, then the latest. None if it begins one."""
         by_id = [call for call in self._calls if call.id == call_id] if call_id else []
         by_index = [call for call in by_id or self._calls if index is not None and call.index == index]
@@ -171,8 +173,11 @@ class ChatParser(ResponseParser):
         # Servers repeat ids and indexes, or leave them out, so a second name may begin a second call.
         if (call_id and call.id and call_id != call.id) or (name != call.name and (call.arguments or not by_index)):
             return None
-        opens = arguments.lstrip().startswith("{") or not (arguments or by_id or by_index)
-        return None if opens and is_object("".join(call.arguments)) else call
+        if not (by_id or by_index or call.arguments) and (beside or not arguments):
+            return None
+        opens = arguments.lstrip().startswith(("{", "null")) or not (arguments or by_id or by_index)
+        written = "".join(call.arguments) if opens else ""
+        return None if written.strip() == "null" or is_object(written) else call
 
 
 def _add_detail(details: list[Any], detail: dict[str, Any]) -> None:

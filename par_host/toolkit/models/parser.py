@@ -51,10 +51,16 @@ class ResponseParser(ABC):
         self.complete = False
         """Whether the server has said why the answer ended."""
         self.text, self.reasoning = GrowingText(TextDelta, request), GrowingText(ReasoningDelta, request)
+        self._withheld: dict[int, str | None] = {}
 
     def show_call(self, position: int, name: str, arguments: str) -> None:
         """Stream a piece of the arguments of the tool call at this position."""
         if self.request.stream and name:
+            if (withheld := self._withheld.get(position, "")) is not None:
+                # Blank or null arguments end as `{}`, so showing them would make a chat withdraw the answer.
+                arguments = withheld + arguments
+                is_blank = "null".startswith(arguments.strip())
+                self._withheld[position], arguments = (arguments, "") if is_blank else (None, arguments)
             self.request.emit(ToolCallDelta(self.request.call_id(position), well_formed(name), well_formed(arguments)))
 
     @abstractmethod
