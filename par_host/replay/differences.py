@@ -63,7 +63,8 @@ def same_effects(recorded: Sequence[SessionEvent], today: Sequence[SessionEvent]
 def _effect(event: SessionEvent) -> str | None:
     data = event.data
     if event.surface_intent:
-        lines = [*_lines(message_of(event))]
+        message = message_of(event)
+        lines = ["the time"] if tells_time(message) else [*_lines(message)]
         return _json([event.surface_intent == "append", lines, data.get("source"), repr(usage_of(data))])
     if event.type in ("turn/start", "request/header", "tool/call") or event.type.startswith("worker/"):
         return None

@@ -1,6 +1,9 @@
 import asyncio
 import random
+from datetime import UTC, datetime, timedelta
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel, field_validator
@@ -8,6 +11,7 @@ from pydantic import BaseModel, field_validator
 from par_host import Host, Image, Message, ModelResponse, ParError, Replace, Usage, plugin
 from par_host.testing import Recording, ScriptedModel, rerun
 from par_host.toolkit import rebuild_request
+from par_providers.react import templates
 from support.cli import par
 
 call = ScriptedModel.call
@@ -40,6 +44,13 @@ as_tool = true
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("compose.toml").write_text(COMPOSE)
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """Each step has a second of its own. On the real clock, chance decides which steps log their time."""
+    start, seconds = datetime.now(UTC) - timedelta(minutes=10), count()
+    monkeypatch.setattr(templates, "datetime", SimpleNamespace(now=lambda _: start + timedelta(seconds=next(seconds))))
 
 
 def tools(host):
@@ -333,7 +344,7 @@ def counting(applied):
     return setup
 
 
-def test_a_long_conversation_is_not_copied_for_each_turn():
+def test_a_long_conversation_is_not_copied_for_each_turn(ticking):
     small, applied = {"plugins.compaction.threshold": 900}, []
 
     def reply(request):
@@ -353,7 +364,7 @@ def test_a_long_conversation_is_not_copied_for_each_turn():
 
 
 @pytest.mark.parametrize("wait", ["one", "two", "sub-agent", "client", "cancelled"])
-def test_a_conversation_is_not_copied_for_each_wait(wait):
+def test_a_conversation_is_not_copied_for_each_wait(wait, ticking):
     applied, expert = [], {"agents.expert.tools": ["pay"]}
     pick = {"name": "pick", "description": "Ask.", "parameters": {"type": "object", "properties": {}}}
     steps = {
@@ -378,6 +389,17 @@ def test_a_conversation_is_not_copied_for_each_wait(wait):
     record(talk, *steps * 4, overrides=expert)
     report = replayed(expert, counting(applied))
     assert (report.difference, report.matched, applied.count("turn/start")) == (None, report.requests, 4)
+
+
+def test_a_conversation_is_not_copied_for_each_note_of_the_time(ticking):
+    async def talk(host):
+        for number in range(4):
+            await ask(host, f"Question {number}")
+
+    record(talk, *[ModelResponse(Message("assistant", ("Hello.",), state="signed"))] * 4)
+    assert Path("s.jsonl").read_text().count("It is now") == 3
+    assert replayed({}, counting(applied := [])).matched == 4
+    assert applied.count("turn/start") == 4
 
 
 def test_what_a_plugin_logs_today_is_no_part_of_the_next_turns_history():
