@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 import pytest
 
-from par_host import Host
+from par_host import Host, ToolContext
 from support.model_server import call, completion, until
 
 
@@ -22,22 +22,38 @@ def no_collections():
     gc.enable()
 
 
-async def test_a_completed_turn_frees_its_deps(server):
+async def invoked(host, deps):
+    return await host.agents.invoke("a", "Hi", deps=deps)
+
+
+async def streamed(host, deps):
+    async with host.agents.stream("a", "Hi", deps=deps) as run:
+        return await run.result()
+
+
+async def started(host, deps):
+    return await (await host.agents.start("a", "Hi", deps=deps)).result()
+
+
+@pytest.mark.parametrize("tool", ["look", "b"])
+@pytest.mark.parametrize("run", [invoked, streamed, started])
+async def test_a_completed_turn_frees_its_deps(server, run, tool):
     composition = {
         "services": {"session_storage": {"use": "memory"}},
         "providers": {"openai": {"base_url": server.url}},
-        "agents": {"a": {"model": "openai/m", "tools": ["look"]}},
+        "agents": {"a": {"model": "openai/m", "tools": ["look", "b"]}, "b": {"model": "openai/m", "as_tool": True}},
     }
 
-    async def look() -> str:
+    async def look(input: str, tool: ToolContext) -> str:
         return "seen"
 
     async with Host.from_dict(composition) as host:
         host.tools.register(look)
         for _ in range(2):  # The first turn builds schemas, which leaves cycles of pydantic's own.
-            server.script(completion(tool_calls=[call("look")], finish="tool_calls"), completion("ok"))
+            asks = completion(tool_calls=[call(tool, '{"input": "Go"}')], finish="tool_calls")
+            server.script(asks, *[completion("seen")] * (tool == "b"), completion("ok"))
             kept = weakref.ref(deps := Given())
-            assert (await host.agents.invoke("a", "Hi", deps=deps)).text == "ok"
+            assert (await run(host, deps)).text == "ok"
         del deps
         await until(lambda: kept() is None)
 

@@ -106,7 +106,7 @@ class Probe:
         pieces = [it for it in events if it.type == "tool_call_delta"]
         for call in message.tool_calls if pieces or (stream and "call_deltas" in can) else ():
             shown = "".join(it.text for it in pieces if (it.call_id, it.name) == (call.id, call.name))
-            is_blank = shown in ("", "null") and call.arguments == "{}"
+            is_blank = not shown and call.arguments == "{}"
             assert is_blank or shown == call.arguments, f"{DELTAS}: {case}, they gave {shown!r} for {call}"
         return message
 

@@ -173,11 +173,12 @@ class ChatParser(ResponseParser):
         # Servers repeat ids and indexes, or leave them out, so a second name may begin a second call.
         if (call_id and call.id and call_id != call.id) or (name != call.name and (call.arguments or not by_index)):
             return None
-        if not (by_id or by_index or call.arguments) and (beside or not arguments):
+        is_bare = not (call.id or by_index)  # Only its place in the stream tells such a call from the next.
+        if is_bare and not call.arguments and (beside or not arguments):
             return None
-        opens = arguments.lstrip().startswith(("{", "null")) or not (arguments or by_id or by_index)
+        opens = arguments.lstrip().startswith(("{", "null") if is_bare else "{") or not (arguments or by_id or by_index)
         written = "".join(call.arguments) if opens else ""
-        return None if written.strip() == "null" or is_object(written) else call
+        return None if is_object(written) or (is_bare and written.strip() == "null") else call
 
 
 def _add_detail(details: list[Any], detail: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ class Stream:
         self._news = asyncio.Event()
         self._cancelled = False
         call.listener = self._add
-        call.task.add_done_callback(lambda _: self._news.set())
+        call.task.add_done_callback(self._ended)
 
     def steer(self, input: Input) -> None:
         self._call.send("steer", input)
@@ -41,6 +41,10 @@ class Stream:
         if not self._events:
             self._news.set()
         self._events.append(event)
+
+    def _ended(self, _: object) -> None:
+        self._call.listener = None  # The cycle would keep the turn in memory until a collection.
+        self._news.set()
 
     def __aiter__(self) -> AsyncIterator[RunEvent]:
         return self

@@ -34,13 +34,11 @@ def tool_of(agent: Agent, registry: AgentRegistry) -> Callable[..., Awaitable[To
             cause = f"Agents may be nested only {registry.config.max_depth} deep."
             raise ParError(cause, code="depth_limit", remedy="Do the task yourself.")
         runs, parent = registry.ctx.runs, tool.run.session
-        call = TurnRequest(child_id(tool.call_id), tool.scope, tool.deps, parent=tool.run)
+        call = TurnRequest(child := child_id(tool.call_id), tool.scope, tool.deps, parent=tool.run)
         call.agent, call.input, call.request_id = agent.name, parts_of(input), tool.call_id
         if (active := runs.current()) and isinstance(outer := active.args, TurnRequest):
             call.options, call.variables, call.stream = outer.options, outer.variables, outer.stream
-        call.listener = lambda event: tool.run.emit(
-            ChildEvent(agent.name, call.session_id, event, call_id=tool.call_id)
-        )
+        call.listener = lambda event: tool.run.emit(ChildEvent(agent.name, child, event, call_id=tool.call_id))
         header = parent.header if parent else None
         call.task = runs.start(KIND, call.session_id, scope=tool.scope, args=call, parent=header, tell_parent=False)
         try:

@@ -131,12 +131,13 @@ class ToolExecution:
 
     async def _invoke(self, slot: Slot) -> ToolResult:
         _current_slot.set(slot)
-        self.began = True
+        self.began, function = True, self._function
+        del self._function  # Its `ToolContext` leads back here, and that cycle would keep the turn in memory.
         try:
             if slot.tool.signature.is_async:
-                value = self._function()
+                value = function()
             else:
-                self._thread = _in_thread(self._function, f"tool {slot.tool.spec.name}")
+                self._thread = _in_thread(function, f"tool {slot.tool.spec.name}")
                 value, error = await asyncio.shield(self._thread)
                 if error:
                     raise error
