@@ -24,6 +24,20 @@ def test_the_promises_hold_in_the_first_seeds():
 
 
 @pytest.mark.real
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(219898, id="a cancelled call counts its sub-agent once"),
+        pytest.param(249674, id="a stopping host stores a failure after a short outage"),
+        pytest.param(256243, id="a task ends after its run"),
+    ],
+)
+def test_the_promises_hold_in_a_rare_case(seed):
+    code, output = simulate("--first", seed, "--seeds", 1, "--processes", 1)
+    assert (code, output.splitlines()[-1]) == (0, "1 seeds, 0 with a violation"), output
+
+
+@pytest.mark.real
 def test_a_seed_replays_exactly():
     first, again, other = (simulate("--show", seed)[1] for seed in (9, 9, 10))
     assert first == again != other

@@ -49,6 +49,8 @@ from par_providers.runs.live import Live
 
 _PAGE = 32
 """Few, since an event may be megabytes and each follower holds a page."""
+_LAST_WRITES = 2
+"""Seconds that a stopping host waits for a failing store to come back."""
 _BETWEEN_ANSWERS = ("turn/start", "turn/resume", "turn/wait", "turn/end", "tool/call")
 
 
@@ -312,6 +314,8 @@ class Runs:
             kind.draining = True
         for kind in list(self._kinds.values()):
             await self._drain(kind)
+        if failing := [*self._holder.failing.values()]:  # A worker would continue a run whose failure is not stored.
+            await asyncio.wait(failing, timeout=_LAST_WRITES)
         self._closed.set()
         await self._finder.close()
         if failing := [task for task in self._holder.failing.values() if task.cancel()]:

@@ -130,6 +130,11 @@ class TaskHandler:
         run = await self._find_run(log)
         if run is None or run.status == "running" or run.status == "waiting":
             return False
+        # The run's end is stored first, since nothing would end the run after a crash between the two.
+        if held := self._sessions.get(log.run_id, scope=log.header.scope):
+            await self._sessions.flush(held)
+        elif (await self._sessions.tip(log.run_id, scope=log.header.scope)).status == "running":
+            return False
         await self._end(session, log, run.status, output=run.output, error=run.error)
         return True
 

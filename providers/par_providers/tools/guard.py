@@ -79,7 +79,7 @@ class GuardedCall:
                 raise
             fate = "outcome unknown. It may have had its effect" if self._ran or self._resumed else "it was not started"
             with suppress(Exception):  # Repair answers a call that is left open.
-                self._finish(ToolResult(f"The call was cancelled: {fate}.", True, "cancelled", self._usage(None)))
+                await self._settle(ToolResult(f"The call was cancelled: {fate}.", True, "cancelled", self._usage(None)))
             self._over = True
             if self._approval.may_be_pending and self._session:
                 with suppress(ParError):  # If the lease is lost, the approval is its new holder's.
@@ -98,18 +98,23 @@ class GuardedCall:
         result = self._final_result(result)
         if result.waiting_for:
             return result
-        try:
-            if result.usage:
-                await self._read_counted()
-        except ParError:  # What a tool reports is most often in the log already, and must not count twice.
-            self._counted = result.usage
-            raise
-        finally:  # The tool has run, so its result is logged even under a cancel.
-            result = self._finish(result)
+        result = await self._settle(result)
         if active := self._active_run():
             active.progressed()
         if self._approval.may_be_pending:
             await self._approval.withdraw()
+        return result
+
+    async def _settle(self, result: ToolResult) -> ToolResult:
+        """What a tool reports as spent is most often in the log already, and must not count twice."""
+        try:
+            if result.usage:
+                await self._read_counted()
+        except (ParError, asyncio.CancelledError):
+            self._counted = result.usage
+            raise
+        finally:  # The tool has run, so its result is logged even under a cancel.
+            result = self._finish(result)
         return result
 
     def _is_pending(self) -> bool:
