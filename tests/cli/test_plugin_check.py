@@ -243,5 +243,6 @@ def test_a_built_in_passes_as_a_package_of_its_own(kind, built_in, contract, env
     edit("acme/pyproject.toml", "acme:start", f"acme:{built_in.rpartition('.')[2]}")
     if kind == "provider":
         edit("acme/tests/test_contract.py", "class TestContract", f"{ANSWER}\nclass TestContract")
+        edit("acme/tests/test_contract.py", '("text_deltas",)', "()")  # That fake server answers in one piece.
     checked = json.loads(call(PAR, "plugin", "check", "acme", "--json", env=env).stdout)
     assert checked["contracts"] == [contract]
